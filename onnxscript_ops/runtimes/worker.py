@@ -1,0 +1,220 @@
+"""The far side of a runtime: ONNX Runtime or onnx.reference, answering requests.
+
+Another environment's Python runs this file as a script, so it needs only numpy and the runtime,
+and imports nothing of this package. `worker.mjs` speaks the same protocol.
+
+A message is a JSON header, preceded by its length in 4 bytes, and followed by the binary blobs
+whose sizes it lists. A tensor is `{"type": <ONNX element type>, "shape": [...]}` and one blob.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import struct
+import sys
+import tempfile
+from typing import IO, Any
+
+import numpy as np
+
+Message = tuple[dict[str, Any], list[Any]]
+
+NUMPY_TYPES = {
+    1: "float32",
+    2: "uint8",
+    3: "int8",
+    4: "uint16",
+    5: "int16",
+    6: "int32",
+    7: "int64",
+    9: "bool",
+    10: "float16",
+    11: "float64",
+    12: "uint32",
+    13: "uint64",
+    14: "complex64",
+    15: "complex128",
+}
+# Types that numpy lacks travel as their bits: bfloat16 and the 8-bit floats.
+BIT_TYPES = {16: "uint16", 17: "uint8", 18: "uint8", 19: "uint8", 20: "uint8"}
+
+
+def write_message(stream: IO[bytes], header: dict[str, Any], blobs: list[Any]) -> None:
+    text = json.dumps({**header, "sizes": [len(blob) for blob in blobs]}).encode()
+    for part in (struct.pack("<I", len(text)), text, *blobs):
+        stream.write(part)
+    stream.flush()
+
+
+def read_message(stream: Any) -> Message:
+    def read(size: int) -> bytearray:
+        data = bytearray(size)
+        if stream.readinto(data) != size:
+            raise EOFError
+        return data
+
+    header = json.loads(read(struct.unpack("<I", read(4))[0]))
+    return header, [read(size) for size in header["sizes"]]
+
+
+def as_array(tensor: dict[str, Any], blob: Any) -> np.ndarray:
+    dtype = NUMPY_TYPES.get(tensor["type"]) or BIT_TYPES[tensor["type"]]
+    return np.frombuffer(blob, dtype).reshape(tensor["shape"])
+
+
+class OnnxRuntime:
+    """One provider of the ONNX Runtime that this Python imports."""
+
+    def __init__(self, provider: str, options: dict[str, str]) -> None:
+        import onnxruntime
+
+        self.ort, self.options, self.version = onnxruntime, options, onnxruntime.__version__
+        installed = {
+            name.removesuffix("ExecutionProvider").lower(): name
+            for name in onnxruntime.get_available_providers()
+        }
+        wanted = provider.lower().removesuffix("executionprovider").replace("directml", "dml")
+        if wanted not in installed:
+            names = ", ".join(n.removesuffix("ExecutionProvider") for n in installed.values())
+            raise LookupError(
+                f"provider {provider} is not installed in ONNX Runtime {self.version}, "
+                f"which has {names}"
+            )
+        self.provider = installed[wanted]
+
+    def load(self, model: str | bytes, request: dict[str, Any], profile: str = "") -> Any:
+        options = self.ort.SessionOptions()
+        options.intra_op_num_threads = request["threads"]
+        options.log_severity_level = 4
+        if not request["optimize"]:
+            options.graph_optimization_level = self.ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if profile:
+            options.enable_profiling, options.profile_file_prefix = True, profile
+        providers = [(self.provider, self.options)]
+        session = self.ort.InferenceSession(model, options, providers, enable_fallback=0)
+        session.disable_fallback()
+        if self.provider not in session.get_providers():
+            raise RuntimeError(f"{self.provider} did not start, and the CPU took its place")
+        return session
+
+    def run(self, session: Any, tensors: list[dict[str, Any]], blobs: list[Any]) -> Message:
+        arrays = [as_array(tensor, blob) for tensor, blob in zip(tensors, blobs)]
+        feeds = {t["name"]: self._value(t["type"], array) for t, array in zip(tensors, arrays)}
+        values = session.run_with_ort_values(None, feeds)
+        if not all(value.is_tensor() and value.element_type() != 8 for value in values):
+            raise TypeError("an output is not a numeric tensor")
+        outputs = [{"type": value.element_type(), "shape": value.shape()} for value in values]
+        return {"tensors": outputs}, [self._bytes(value) for value in values]
+
+    def placement(self, model: str | bytes, request: dict[str, Any], blobs: list[Any]) -> Any:
+        """Which provider ran each node. Only the profile says so on every version."""
+        with tempfile.TemporaryDirectory() as folder:
+            session = self.load(model, request, profile=os.path.join(folder, "profile"))
+            try:
+                self.run(session, request["tensors"], blobs)
+            finally:
+                path = session.end_profiling()
+            with open(path, encoding="utf-8") as file:
+                events = [e for e in json.load(file) if e["name"].endswith("_kernel_time")]
+        return {
+            event["name"].removesuffix("_kernel_time"): event["args"]["provider"]
+            for event in events
+        }
+
+    def _value(self, element_type: int, array: np.ndarray) -> Any:
+        if element_type in BIT_TYPES:
+            return self.ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array, element_type)
+        return self.ort.OrtValue.ortvalue_from_numpy(array)
+
+    def _bytes(self, value: Any) -> bytearray:
+        dtype = NUMPY_TYPES.get(value.element_type()) or BIT_TYPES[value.element_type()]
+        size = int(np.prod(value.shape())) * np.dtype(dtype).itemsize
+        if size == 0:
+            return bytearray()
+        return bytearray((ctypes.c_char * size).from_address(value.data_ptr()))
+
+
+class Reference:
+    """The evaluator that comes with `onnx`. It has no optimizer."""
+
+    provider = "CPU"
+
+    def __init__(self, provider: str, options: dict[str, str]) -> None:
+        import onnx.reference
+
+        self.onnx, self.version = onnx, onnx.__version__
+
+    def load(self, model: str | bytes, request: dict[str, Any]) -> Any:
+        read = self.onnx.load if isinstance(model, str) else self.onnx.load_from_string
+        proto = read(model)  # type: ignore[arg-type]
+        return self.onnx.reference.ReferenceEvaluator(proto)
+
+    def run(self, session: Any, tensors: list[dict[str, Any]], blobs: list[Any]) -> Message:
+        helper = self.onnx.helper
+        feeds = {
+            t["name"]: as_array(t, blob).view(helper.tensor_dtype_to_np_dtype(t["type"])).copy()
+            for t, blob in zip(tensors, blobs)
+        }
+        with np.errstate(all="ignore"):
+            arrays = [np.asarray(result) for result in session.run(None, feeds)]
+        outputs = [
+            {"type": helper.np_dtype_to_tensor_dtype(array.dtype), "shape": array.shape}
+            for array in arrays
+        ]
+        return {"tensors": outputs}, [bytearray(array.tobytes()) for array in arrays]
+
+
+class Server:
+    """Answers `start`, `load`, `run`, `placement` and `drop`. A failure is `{"error": text}`."""
+
+    def __init__(self) -> None:
+        self.engine: Any = None
+        self.sessions: dict[int, Any] = {}
+
+    def answer(self, request: dict[str, Any], blobs: list[Any]) -> Message:
+        try:
+            for key in request.get("drop", ()):
+                self.sessions.pop(key, None)
+            return getattr(self, request["do"])(request, blobs)
+        except Exception as error:
+            return {"error": " ".join(str(error).split()) or type(error).__name__}, []
+
+    def start(self, request: dict[str, Any], blobs: list[Any]) -> Message:
+        engine = {"onnxruntime": OnnxRuntime, "reference": Reference}[request["runtime"]]
+        self.engine = engine(request["provider"], request["options"])
+        provider = self.engine.provider.removesuffix("ExecutionProvider")
+        return {"version": self.engine.version, "provider": provider}, []
+
+    def load(self, request: dict[str, Any], blobs: list[Any]) -> Message:
+        model = request["path"] or bytes(blobs[0])
+        self.sessions[request["session"]] = self.engine.load(model, request)
+        return {}, []
+
+    def run(self, request: dict[str, Any], blobs: list[Any]) -> Message:
+        return self.engine.run(self.sessions[request["session"]], request["tensors"], blobs)
+
+    def placement(self, request: dict[str, Any], blobs: list[Any]) -> Message:
+        model = request["path"] or bytes(blobs[0])
+        return {"nodes": self.engine.placement(model, request, blobs[1:])}, []
+
+    def drop(self, request: dict[str, Any], blobs: list[Any]) -> Message:
+        return {}, []
+
+
+def main() -> None:
+    # Runtimes print as they please, so the replies take standard output for themselves.
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    server = Server()
+    while True:
+        try:
+            request = read_message(sys.stdin.buffer)
+        except EOFError:
+            return
+        write_message(replies, *server.answer(*request))
+
+
+if __name__ == "__main__":
+    main()

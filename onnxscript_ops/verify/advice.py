@@ -1,0 +1,46 @@
+"""What to do about a culprit."""
+
+from __future__ import annotations
+
+import re
+
+import torch
+
+from onnxscript_ops.verify import provenance
+from onnxscript_ops.verify.blame import Verdict
+from onnxscript_ops.verify.graph import all_nodes
+
+
+def advise(verdict: Verdict, symptom: str) -> str:
+    graph, platform = verdict.probe.graph, verdict.probe.runtime.platform
+    ours = provenance.is_ours(graph)
+    if verdict.blame == "translation":
+        if provenance.is_stock(graph):
+            return "Export with onnxscript_ops.export, which has its own translations."
+        return "Report it, with a reproducer, to the exporter's maintainers."
+    op_types = {node.op_type for node in all_nodes(graph.nodes[i] for i in verdict.piece.nodes)}
+    version = tuple(int(part) for part in re.findall(r"\d+", platform.version)[:2])
+    on_cpu = (platform.runtime, platform.provider) == ("onnxruntime", "CPU")
+    normalizes = "LayerNormalization" in op_types or {"ReduceMean", "Sub", "Sqrt"} <= op_types
+    if on_cpu and symptom == "values" and normalizes and (1, 16) <= version <= (1, 26):
+        return (
+            "ONNX Runtime 1.16 to 1.26 lose precision in LayerNormalization at a large mean. "
+            'Upgrade, or use onnxscript_ops.export(..., target="onnxruntime-1.20"), '
+            "which centres the input first."
+        )
+    if on_cpu and symptom == "load" and not ours and "torch" in graph.proto.producer_name:
+        return "Export with onnxscript_ops.export, which goes round kernels that the runtime lacks."
+    if on_cpu and not ours and "Cast" in op_types and _has_float16(verdict):
+        return (
+            "The runtime computes float16 in float32, and drops the rounding next to a cast. "
+            "onnxscript_ops.export keeps it, by writing Cast, operator, Cast."
+        )
+    if verdict.blame == "optimizer" and verdict.witness is verdict.probe.runtime:
+        return "Lower the session's graph optimization level, or send the runtime a reproducer."
+    return "Use another version or provider, or send the runtime's maintainers a reproducer."
+
+
+def _has_float16(verdict: Verdict) -> bool:
+    values = verdict.probe.reference.values
+    names = (*verdict.piece.inputs, *verdict.probe.graph.made_by(verdict.piece))
+    return any(name in values and values[name].dtype == torch.float16 for name in names)

@@ -1,0 +1,294 @@
+"""One report in the making: run the model as deployed, and look inside only when there is cause."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+
+import onnx
+import tqdm
+
+from onnxscript_ops import runtimes
+from onnxscript_ops.verify import advice, blame
+from onnxscript_ops.verify.difference import (
+    Difference,
+    Tolerance,
+    describe,
+    measure,
+    measure_form,
+    worst,
+)
+from onnxscript_ops.verify.errors import InputError, one_line
+from onnxscript_ops.verify.graph import Graph, Piece, Values
+from onnxscript_ops.verify.probe import Outcome, Probe
+from onnxscript_ops.verify.provenance import Origin
+from onnxscript_ops.verify.reference import Reference
+from onnxscript_ops.verify.report import Culprit, Node, Point, Report, Run
+from onnxscript_ops.verify.search import Fault, Search
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    tolerance: Tolerance
+    thorough: bool
+    threads: int
+    timeout: float
+    progress: bool | None  # None: on a terminal
+
+    def __post_init__(self) -> None:
+        for name, bound in dataclasses.asdict(self.tolerance).items():
+            if bound is not None and not 0 <= bound < math.inf:
+                raise InputError(f"{name} must be a finite number from 0 up, not {bound}.")
+        if self.threads < 1:
+            raise InputError(f"threads must be 1 or more, not {self.threads}.")
+        if not 0 < self.timeout < 1e6:
+            raise InputError(f"timeout must be between 0 and 1e6 seconds, not {self.timeout}.")
+
+
+class Inquiry(contextlib.ExitStack):
+    """On leaving it, the processes that it started end."""
+
+    def __init__(self, runtime: str | runtimes.Runtime, settings: Settings) -> None:
+        super().__init__()
+        self.settings = settings
+        self.runtime = self.start(runtime)
+        self.report = Report(str(self.runtime.platform), reference="")
+        self._witnesses = self.enter_context(blame.Witnesses(self.runtime))
+        hidden = None if settings.progress is None else not settings.progress
+        self._progress = self.enter_context(
+            tqdm.tqdm(desc="the whole model", total=1, disable=hidden, leave=False, miniters=0)
+        )
+        self._session: runtimes.Session | runtimes.RuntimeFailure | None = None
+        self._found: list[tuple[Fault, Culprit]] = []
+
+    def start(self, runtime: str | runtimes.Runtime) -> runtimes.Runtime:
+        if not isinstance(runtime, str):
+            return runtime
+        timeout = self.settings.timeout
+        return self.enter_context(runtimes.resolve(runtime, isolate=True, timeout=timeout))
+
+    def run(self, reference: Reference) -> Run:
+        """The model untouched and optimized, as its user will run it."""
+        outcome = self._deployed(reference.graph, reference.feeds, reference.outputs)
+        if isinstance(outcome, runtimes.RuntimeFailure):
+            differences = dict.fromkeys(reference.outputs, Difference.of_failure(outcome))
+            return Run(describe_inputs(reference.feeds), differences)
+        differences = {}
+        for name, got, expected in zip(reference.outputs, outcome, reference.expected):
+            differences[name] = measure(got, expected, self.settings.tolerance)
+            if not differences[name].agrees and reference.is_random(reference.graph.cone([name])):
+                differences[name] = measure_form(got, expected)
+        return Run(describe_inputs(reference.feeds), differences)
+
+    def explain(self, reference: Reference, run: Run) -> None:
+        """Add the run to the report, with the reasons for whatever differs in it."""
+        report = self.report
+        report.reference = reference.name
+        report.runs.append(run)
+        probe = Probe(reference, self.runtime, self.settings.tolerance, self.settings.threads)
+        if len(report.runs) == 1:
+            self._check_placement(reference)
+            report._tracer = functools.partial(_trace_later, probe)
+        random = any(d.detail.startswith("random") for d in run.outputs.values())
+        if random:
+            self.note("The model is random: each operator after the draw was checked on one draw.")
+        if run.agrees and not random and not self.settings.thorough:
+            return
+        search = Search(probe, self._progress)
+        faults = search.faults()
+        if not (faults or run.agrees or search.rounding):
+            faults = self._only_in_the_whole(probe, search, run)
+        first = not self._found
+        for fault in faults:
+            if not any(_overlap(fault, known) for known, _ in self._found):
+                self._found.append((fault, self._culprit(fault, probe, run)))
+        self._found.sort(key=lambda pair: pair[0].piece.nodes[-1:])
+        report.culprits = [culprit for _, culprit in self._found]
+        drifts = not (self._found or run.agrees or report.drift)
+        if drifts or (first and faults) or not report.trace:
+            report.trace = _trace(search, [fault for fault, _ in self._found])
+        if drifts:
+            report.drift = _amplifier(search, report.trace, run)
+        if self._found:
+            report.drift = None
+        report.ok = not self._found and not (report.drift and self.settings.tolerance.explicit)
+
+    def note(self, text: str) -> None:
+        if text not in self.report.notes:
+            self.report.notes.append(text)
+
+    def _deployed(self, graph: Graph, feeds: Values, outputs: Sequence[str]) -> Outcome:
+        if self._session is None:
+            path = graph.path
+            if list(outputs) != graph.outputs:
+                path = graph.save(graph.model([graph.cone(outputs)], feeds))
+            try:
+                self._session = self.runtime.load(path, threads=self.settings.threads)
+            except runtimes.RuntimeFailure as failure:
+                self._check_versions(graph)
+                self._session = failure
+        if isinstance(self._session, runtimes.RuntimeFailure):
+            return self._session
+        try:
+            return self._session.run(feeds)
+        except runtimes.RuntimeFailure as failure:
+            return failure
+
+    def _check_versions(self, graph: Graph) -> None:
+        """If the runtime is too old for the file, no node is to blame."""
+        empty = onnx.parser.parse_model("<ir_version: 4> g (float x) => (float y) {y = Neg(x)}")
+        empty.ir_version = graph.proto.ir_version
+        empty.opset_import.extend(graph.proto.opset_import)
+        opsets = [o.version for o in empty.opset_import if o.domain in ("", "ai.onnx")]
+        try:
+            if opsets:
+                self.runtime.load(empty)
+        except runtimes.LoadError:
+            raise InputError(
+                f"{self.runtime.platform} does not load models of opset {opsets[0]} and IR "
+                f"version {empty.ir_version}: export for an opset that it has."
+            ) from None
+
+    def _check_placement(self, reference: Reference) -> None:
+        provider = self.runtime.platform.provider
+        try:
+            placement = self.runtime.placement(reference.graph.path, reference.feeds)
+        except runtimes.RuntimeFailure as failure:
+            self.note(f"It is unknown which nodes {provider} runs: {one_line(failure)}.")
+            return
+        back = self.report.handed_back = [n for n, ran in placement.items() if ran != provider]
+        if back and len(back) == len(placement):
+            self.note(
+                f"{provider} handed every node back to the CPU, so this says nothing about it."
+            )
+        elif back:
+            names = ", ".join(back[:5]) + ", ..." * (len(back) > 5)
+            self.note(f"{provider} handed {len(back)} of its nodes back to the CPU: {names}.")
+
+    def _only_in_the_whole(self, probe: Probe, search: Search, run: Run) -> list[Fault]:
+        """The file disagrees, although its nodes in a graph of our making do not."""
+        whole = probe.graph.cone(probe.reference.outputs)
+        difference = probe.fault(whole, list(run.outputs.values()))
+        return [Fault((), whole, difference, Origin("the whole model"))] if difference else []
+
+    def _culprit(self, fault: Fault, probe: Probe, run: Run) -> Culprit:
+        self._progress.set_description("whose fault it is")
+        if not fault.steps:
+            return self._whole_model_culprit(fault, probe, run)
+        verdict = blame.assign(fault, probe, self._witnesses)
+        evidence = verdict.evidence
+        if run is not self.report.runs[0]:
+            evidence += " It is right at the given sizes, so one of them may be baked in."
+        return make_culprit(
+            probe,
+            dataclasses.replace(fault, piece=verdict.piece),
+            verdict.blame,
+            run.inputs,
+            evidence,
+            advice.advise(verdict, fault.difference.symptom),
+            verdict,
+            probe.reference.origins(fault.piece),
+        )
+
+    def _whole_model_culprit(self, fault: Fault, probe: Probe, run: Run) -> Culprit:
+        graph, reference = probe.graph, probe.reference
+        unused = [name for name in graph.inputs if name not in fault.piece.inputs]
+        evidence = "Its nodes agree in a graph without unused parts and declared shapes."
+        try:
+            session = self.runtime.load(graph.path, optimize=False, threads=probe.threads)
+            outcome: Outcome = session.run(reference.feeds)
+        except runtimes.RuntimeFailure as failure:
+            outcome = failure
+        difference = worst(probe.differences(fault.piece, outcome))
+        if difference.agrees:
+            whose, evidence = "optimizer", evidence + " It is right with the graph optimizer off."
+        else:
+            refused = difference.symptom in ("load", "run")
+            whose = "translation" if refused and not unused else "kernel"
+        way_out = "Check the shapes that the file declares, and its nodes that no output needs."
+        if unused:
+            way_out = f"Remove the inputs that nothing reads: {', '.join(unused)}."
+        verdict = blame.Verdict(whose, evidence, fault.piece, probe, whole_file=True)
+        return make_culprit(probe, fault, whose, run.inputs, evidence, way_out, verdict, [])
+
+
+def make_culprit(
+    probe: Probe,
+    fault: Fault,
+    whose: str,
+    inputs: str,
+    evidence: str,
+    way_out: str,
+    verdict: blame.Verdict | None,
+    others: Sequence[Origin],
+) -> Culprit:
+    nodes = [probe.graph.nodes[index] for index in fault.piece.nodes]
+    return Culprit(
+        **dataclasses.asdict(fault.origin),
+        ops=tuple(dict.fromkeys(origin.op for origin in (fault.origin, *others))),
+        nodes=tuple(Node(node.name or node.output[0], node.op_type) for node in nodes),
+        blame=whose,
+        error=fault.difference,
+        inputs=inputs,
+        evidence=evidence,
+        advice=way_out,
+        _verdict=verdict,
+    )
+
+
+def describe_inputs(feeds: Values) -> str:
+    shown = [f"{name} {describe(tensor)}" for name, tensor in list(feeds.items())[:4]]
+    return ", ".join(shown) + f" and {len(feeds) - 4} more" * (len(feeds) > 4) or "no inputs"
+
+
+def _overlap(fault: Fault, other: Fault) -> bool:
+    return not set(fault.piece.outputs).isdisjoint(other.piece.outputs)
+
+
+def _step_origin(probe: Probe, step: Piece) -> Origin:
+    return probe.reference.origin(step.nodes[-1]) if step.nodes else Origin("a constant")
+
+
+def _trace(search: Search, faults: Sequence[Fault]) -> list[Point]:
+    probe = search.probe
+    chained = probe.join([s for s in probe.steps if not probe.reference.is_random(s)], "all")
+    (outcome,) = probe.run([chained], optimize=False)
+    accumulated = {}
+    if not isinstance(outcome, runtimes.RuntimeFailure):
+        accumulated = dict(zip(chained.outputs, probe.differences(chained, outcome)))
+    culprit = {step.outputs: n for n, fault in enumerate(faults) for step in fault.steps}
+    points = []
+    for step in probe.steps:
+        origin = _step_origin(probe, step)
+        errors = [accumulated[name].relative for name in step.outputs if name in accumulated]
+        own, number = search.own_error[step].relative, culprit.get(step.outputs)
+        points.append(Point(origin.op, origin.module, own, max(errors, default=None), number))
+    return points
+
+
+def _trace_later(probe: Probe) -> list[Point]:
+    search = Search(probe, tqdm.tqdm(disable=True))
+    search.scan()
+    return _trace(search, [])
+
+
+def _amplifier(search: Search, trace: list[Point], run: Run) -> Culprit:
+    """The operator whose output error is the largest multiple of its input error."""
+    probe = search.probe
+    error = {n: p.accumulated or 0.0 for s, p in zip(probe.steps, trace) for n in s.outputs}
+
+    def growth(step: Piece) -> float:
+        before = max([error.get(name, 0.0) for name in step.inputs] + [1e-7])
+        return max(error[name] for name in step.outputs) / before
+
+    step = max(probe.steps, key=growth)
+    fault = Fault((step,), step, worst(list(run.outputs.values())), _step_origin(probe, step))
+    evidence = (
+        "Every operator is right on its own, and the reference moves about as far when only "
+        "the last bits of its values change."
+    )
+    way_out = "Nothing is wrong with the export. For closer results, use a wider type around here."
+    return make_culprit(probe, fault, "rounding", run.inputs, evidence, way_out, None, [])

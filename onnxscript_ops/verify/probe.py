@@ -1,0 +1,136 @@
+"""Experiments on one graph: run pieces of it on the reference's values, and judge the results."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from onnxscript_ops import runtimes
+from onnxscript_ops.verify.difference import Difference, Tolerance, measure, measure_form, worst
+from onnxscript_ops.verify.graph import Piece
+from onnxscript_ops.verify.reference import Reference
+
+Outcome = list[torch.Tensor] | runtimes.RuntimeFailure
+_BATCH_BYTES = 256 << 20
+_MARGIN = 3  # an error this many times the reference's own noise is still rounding
+
+
+@dataclasses.dataclass
+class Probe:
+    reference: Reference
+    runtime: runtimes.Runtime
+    tolerance: Tolerance
+    threads: int
+    # The error of each value's own operator, once measured. It sets the size of the jitter.
+    roughness: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.graph = self.reference.graph
+
+    @functools.cached_property
+    def steps(self) -> list[Piece]:
+        """The graph cut at every value that the reference knows: about one operator each."""
+        known, graph = self.reference.values, self.graph
+        whole = graph.cone(self.reference.outputs, self.reference.feeds)
+        read = {name for index in whole.nodes for name in graph.reads[index]}
+        wanted = read.union(self.reference.outputs).intersection(known)
+        folded = [
+            [name] for name in graph.initializers if name in wanted - set(self.reference.feeds)
+        ]
+        made = [[name for name in graph.nodes[i].output if name in wanted] for i in whole.nodes]
+        passed_on = [[name] for name in self.reference.outputs if name in whole.inputs]
+        return [graph.cone(names, known) for names in folded + made + passed_on if names]
+
+    @functools.cached_property
+    def _readers(self) -> dict[str, list[Piece]]:
+        readers: dict[str, list[Piece]] = {}
+        for step in self.steps:
+            for name in step.inputs:
+                readers.setdefault(name, []).append(step)
+        return readers
+
+    def join(self, steps: Sequence[Piece], expose: str = "boundary") -> Piece:
+        """The steps feeding one another. Asks for "all" their values, for the "boundary" that the
+        rest of the graph reads, or only for the "sinks" that none of them reads."""
+        members = set(steps)
+        inside = dict.fromkeys(name for step in steps for name in step.outputs)
+
+        def exposed(name: str) -> bool:
+            readers = self._readers.get(name, [])
+            if expose == "sinks":
+                return members.isdisjoint(readers)
+            leaves = name in self.reference.outputs or not members.issuperset(readers)
+            return leaves or expose == "all"
+
+        return self.graph.cone(list(filter(exposed, inside)), self.reference.values.keys() - inside)
+
+    def run(
+        self, pieces: Sequence[Piece], optimize: bool, runtime: runtimes.Runtime | None = None
+    ) -> Iterator[Outcome]:
+        """Many pieces share a session. One that fails is singled out by halving."""
+        batch: list[Piece] = []
+        size = 0
+        for position, piece in enumerate(pieces, 1):
+            batch.append(piece)
+            size += sum(self.reference.values[name].nbytes for name in piece.outputs)
+            if size > _BATCH_BYTES or position == len(pieces):
+                yield from self._run_together(batch, optimize, runtime or self.runtime)
+                batch, size = [], 0
+
+    def differences(self, piece: Piece, outcome: Outcome) -> list[Difference]:
+        """One for each of the piece's outputs."""
+        if isinstance(outcome, runtimes.RuntimeFailure):
+            return [Difference.of_failure(outcome)] * len(piece.outputs)
+        pairs = [(got, self.reference.values[name]) for name, got in zip(piece.outputs, outcome)]
+        differences = [measure(*pair, self.tolerance) for pair in pairs]
+        if not worst(differences).agrees and self.reference.is_random(piece):
+            return [measure_form(*pair) for pair in pairs]
+        return differences
+
+    def fault(self, piece: Piece, differences: list[Difference]) -> Difference | None:
+        """The worst difference that neither the tolerance nor rounding accounts for."""
+        left = {i: d for i, d in enumerate(differences) if not d.agrees}
+        if left and all(d.symptom == "values" for d in left.values()):
+            trials = self.reference.shaken(piece, self.roughness)
+            calm = next(trials, [])
+            for shaken in trials:
+                noise = {i: measure(shaken[i], calm[i], self.tolerance) for i in left}
+                left = {i: d for i, d in left.items() if not _within(d, noise[i])}
+                if not left:
+                    break
+        return worst(list(left.values())) if left else None
+
+    def test(
+        self, piece: Piece, optimize: bool, runtime: runtimes.Runtime | None = None
+    ) -> Difference | None:
+        (outcome,) = self.run([piece], optimize, runtime)
+        return self.fault(piece, self.differences(piece, outcome))
+
+    def _run_together(
+        self, pieces: Sequence[Piece], optimize: bool, runtime: runtimes.Runtime
+    ) -> Iterator[Outcome]:
+        values = self.reference.values
+        path = self.graph.save(self.graph.model(pieces, values))
+        feeds = {name: values[name] for piece in pieces for name in piece.inputs}
+        try:
+            results = runtime.load(path, optimize=optimize, threads=self.threads).run(feeds)
+        except runtimes.RuntimeFailure as failure:
+            if half := len(pieces) // 2:
+                yield from self._run_together(pieces[:half], optimize, runtime)
+                yield from self._run_together(pieces[half:], optimize, runtime)
+            else:
+                yield failure
+            return
+        for piece in pieces:
+            yield results[: len(piece.outputs)]
+            del results[: len(piece.outputs)]
+
+
+def _within(error: Difference, noise: Difference) -> bool:
+    """On average, which catches a small error everywhere, and at worst, which catches a rare one."""
+    if noise.symptom not in ("", "values"):
+        return False
+    return error.mean <= _MARGIN * noise.mean and error.relative <= 2 * _MARGIN * noise.relative

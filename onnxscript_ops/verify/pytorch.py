@@ -1,0 +1,188 @@
+"""PyTorch as the reference: the exported program's FX nodes, matched to ONNX values."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from onnxscript_ops.runtimes.tensors import TORCH_TYPES
+from onnxscript_ops.verify import provenance
+from onnxscript_ops.verify.difference import jitter
+from onnxscript_ops.verify.errors import InputError, one_line
+from onnxscript_ops.verify.graph import Graph, Piece, Values
+from onnxscript_ops.verify.provenance import Link, Origin
+from onnxscript_ops.verify.reference import TRIALS, Reference
+from onnxscript_ops.verify.replay import Hook, Replay, is_alias, map_tensors
+
+_SYMBOLIC = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class TorchReference(Reference):
+    def __init__(self, graph: Graph, replay: Replay, arguments: Sequence[Any]) -> None:
+        self.name = f"PyTorch {torch.__version__}"
+        self.graph, self.replay, self.arguments = graph, replay, arguments
+        self.outputs = graph.outputs
+        passed = dict(zip(replay.inputs, arguments))
+        inputs = _pair(graph.inputs, replay.inputs, "inputs")
+        self.feeds = {name: self._as_onnx(name, passed[node]) for name, node in inputs}
+        try:
+            results = replay.run(arguments)
+        except Exception as error:
+            raise InputError(f"PyTorch cannot run these inputs: {one_line(error)}.") from error
+        outputs = _pair(graph.outputs, replay.outputs, "outputs")
+        returned = {id(node): result for node, result in zip(replay.outputs, results)}
+        self.expected = [self._as_onnx(name, returned[id(node)]) for name, node in outputs]
+        self._ends = [
+            (n, Link(node.name)) for n, node in inputs + outputs if isinstance(node, Node)
+        ]
+
+    @functools.cached_property
+    def recorded(self) -> dict[Node, Any]:
+        return self.replay.record(self.arguments)
+
+    @functools.cached_property
+    def _links(self) -> list[tuple[str, Link]]:
+        inner = provenance.links(self.graph, self.replay.nodes)
+        return [pair for pair in inner if self._is_plausible(*pair)] + self._ends
+
+    @functools.cached_property
+    def _link(self) -> dict[str, Link]:
+        """Of the results that a value holds, the first: the others are views or copies of it."""
+        return dict(sorted(self._links, key=lambda pair: self._node(pair[1]), reverse=True))
+
+    @functools.cached_property
+    def _holders(self) -> dict[Node, list[str]]:
+        holders: dict[Node, list[str]] = {}
+        for name, link in self._links:
+            holders.setdefault(self._node(link), []).append(name)
+        return holders
+
+    @functools.cached_property
+    def values(self) -> Values:
+        inner = {name: self._read(name, link, self.recorded) for name, link in self._link.items()}
+        return {**inner, **dict(zip(self.outputs, self.expected)), **self.feeds}
+
+    def calls(self, piece: Piece) -> list[Node]:
+        """The FX nodes that the piece computes, those folded or fused into it included."""
+        inside = {*self.graph.made_by(piece), *piece.outputs}
+        stored = self.graph.initializers.keys() - set(piece.inputs)
+
+        def given(node: Node) -> bool:
+            names = self._holders.get(node, ())
+            return bool(names) and not any(n in inside or n in stored for n in names)
+
+        return self.replay.slice(self._targets(piece), given)
+
+    def recompute(
+        self, piece: Piece, given: Mapping[Node, Any], hook: Hook | None = None
+    ) -> list[torch.Tensor]:
+        """The piece's outputs from other values than the recorded ones."""
+        results = self.replay.run_slice(self.calls(piece), given, self._targets(piece), hook)
+        return [
+            self._read(name, self._link[name], results) if name in self._link else self.values[name]
+            for name in piece.outputs
+        ]
+
+    def shaken(self, piece: Piece, roughness: Mapping[str, float]) -> Iterator[list[torch.Tensor]]:
+        calls = self.calls(piece)
+        fed = {source for node in calls for source in node.all_input_nodes}
+        fed -= {*calls, *self.replay.stored}
+        rough: dict[Node, float] = {}
+        for name, link in self._links:
+            node = self.replay.nodes[provenance.of_fx_node(self._node(link)).fx_node]
+            rough[node] = max(rough.get(node, 0), roughness.get(name, 0))
+
+        def shake(node: Node, result: Any, trial: int) -> Any:
+            if is_alias(node):  # a copy would cut a later in-place write off from its base
+                return result
+            return map_tensors(lambda t: jitter(t, rough.get(node, 0), trial), result)
+
+        try:
+            yield self.recompute(piece, self.recorded)
+            for trial in range(TRIALS):
+                move = functools.partial(jitter, roughness=0, trial=trial)
+                given = self.recorded | {
+                    node: map_tensors(move, self.recorded[node]) for node in fed
+                }
+                yield self.recompute(piece, given, functools.partial(shake, trial=trial))
+        except (RuntimeError, IndexError):  # such as a matrix that is no longer positive definite
+            return
+
+    def is_random(self, piece: Piece) -> bool:
+        if not self.replay.random:
+            return False
+        return super().is_random(piece) or not self.replay.random.isdisjoint(self.calls(piece))
+
+    def origin(self, index: int) -> Origin:
+        node = self.graph.nodes[index]
+        links = [self._link[name] for name in node.output if name in self._link]
+        if links and provenance.of_onnx_node(node) is None:
+            return provenance.of_fx_node(self._node(links[0]))
+        return super().origin(index)
+
+    def origins(self, piece: Piece) -> list[Origin]:
+        return [provenance.of_fx_node(n) for n in self.calls(piece) if n.op == "call_function"]
+
+    def _node(self, link: Link) -> Node:
+        return self.replay.nodes[link.node]
+
+    def _targets(self, piece: Piece) -> list[Node]:
+        return [self._node(self._link[name]) for name in piece.outputs if name in self._link]
+
+    def _result(self, link: Link, results: Mapping[Node, Any]) -> Any:
+        result = results[self._node(link)]
+        if link.item is not None:
+            has_item = isinstance(result, (list, tuple)) and link.item < len(result)
+            result = result[link.item] if has_item else None
+        return getattr(result, link.part) if link.part else result
+
+    def _read(self, name: str, link: Link, results: Mapping[Node, Any]) -> torch.Tensor:
+        return self._as_onnx(name, self._result(link, results))
+
+    def _is_plausible(self, name: str, link: Link) -> bool:
+        """A name alone is weak evidence: the value's declared type must fit the result too."""
+        if not isinstance(self._result(link, self.recorded), (torch.Tensor, int)):
+            return False
+        tensor = self._read(name, link, self.recorded)
+        if stored := self.graph.initializers.get(name):
+            return (TORCH_TYPES.get(stored.data_type), len(stored.dims)) == (
+                tensor.dtype,
+                tensor.ndim,
+            )
+        if name not in self.graph.declared:
+            return True
+        declared = self.graph.declared[name].tensor_type
+        return TORCH_TYPES.get(declared.elem_type) == tensor.dtype and (
+            not declared.HasField("shape") or len(declared.shape.dim) == tensor.ndim
+        )
+
+    def _as_onnx(self, name: str, result: Any) -> torch.Tensor:
+        """Complex numbers as a last axis of 2, Python numbers as the graph declares them."""
+        declared = self.graph.declared[name].tensor_type if name in self.graph.declared else None
+        if not isinstance(result, torch.Tensor):
+            dtype = TORCH_TYPES.get(declared.elem_type) if declared else None
+            return torch.tensor(result, dtype=dtype)
+        result = result.detach().cpu().resolve_conj().resolve_neg()
+        return torch.view_as_real(result) if result.is_complex() else result
+
+
+def _pair(names: list[str], nodes: list[Any], what: str) -> list[tuple[str, Any]]:
+    """The graph's inputs or outputs with the program's. Exporters may leave constants out."""
+    numbers = [node for node in nodes if isinstance(_traced(node), (*_SYMBOLIC, int, float))]
+    symbolic = [node for node in nodes if isinstance(_traced(node), _SYMBOLIC)]
+    tensors = [node for node in nodes if isinstance(_traced(node), torch.Tensor)]
+    for candidates in (symbolic, numbers, tensors):
+        if len(candidates) == len(names):
+            return list(zip(names, candidates))
+    raise InputError(
+        f"The ONNX model has {len(names)} {what} and the PyTorch program has {len(symbolic)}, "
+        "so they are not the same model."
+    )
+
+
+def _traced(node: Any) -> Any:
+    return node.meta.get("val") if isinstance(node, Node) else node

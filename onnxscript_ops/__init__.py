@@ -1,0 +1,9 @@
+"""PyTorch to ONNX: what we export equals PyTorch, or we refuse and say why."""
+
+from onnxscript_ops.errors import ExportError
+from onnxscript_ops.exporter.evaluation import evaluate
+from onnxscript_ops.exporter.pipeline import export
+from onnxscript_ops.exporter.table import translation_table
+from onnxscript_ops.registry import implements
+
+__all__ = ["ExportError", "evaluate", "export", "implements", "translation_table"]

@@ -1,0 +1,50 @@
+"""What is raised when a model, or one operator in it, cannot be exported faithfully."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+
+WRITE_A_TRANSLATION = (
+    "rewrite the call with other operators, or translate it with onnxscript_ops.implements"
+)
+
+
+class Refusal(Exception):
+    """Raised by a translation that cannot give PyTorch's result for these arguments."""
+
+    def __init__(self, argument: str, reason: str, way_out: str = WRITE_A_TRANSLATION) -> None:
+        super().__init__(f"argument `{argument}`: {reason}" if argument else reason)
+        self.way_out = way_out
+
+
+class Unavailable(Refusal):
+    """The opset or the target lacks an ONNX operator, and there is no exact way round."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__("", reason, "use another dtype, or " + WRITE_A_TRANSLATION)
+
+
+@dataclasses.dataclass
+class Unsupported:
+    """One operator that was refused for one reason, however often it is called."""
+
+    op: str
+    reason: str
+    way_out: str
+    source: str
+    count: int = 1
+
+    def __str__(self) -> str:
+        calls = "1 call, at" if self.count == 1 else f"{self.count} calls, first at"
+        return f"{self.op} ({calls} {self.source}): {self.reason}.\n    What to do: {self.way_out}."
+
+
+class ExportError(torch.onnx.OnnxExporterError):
+    """The export was refused. `unsupported` lists the operators that are the cause, if any."""
+
+    def __init__(self, message: str, unsupported: Sequence[Unsupported] = ()) -> None:
+        super().__init__("\n  ".join([message, *map(str, unsupported)]))
+        self.unsupported = list(unsupported)

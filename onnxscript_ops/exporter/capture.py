@@ -1,0 +1,121 @@
+"""From the user's model and example inputs to an ExportedProgram."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.export import Dim, ExportedProgram
+
+from onnxscript_ops.errors import ExportError
+from onnxscript_ops.exporter import origin, torch_adapter
+from onnxscript_ops.exporter.torch_adapter import pytree
+
+
+class _Function(torch.nn.Module):
+    """A plain function as a module, with the function's own signature."""
+
+    def __init__(self, function: Any) -> None:
+        super().__init__()
+        self.forward = function
+        self.eval()
+
+
+def as_module(model: Any) -> torch.nn.Module:
+    if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        raise ExportError(
+            "torch.export cannot capture TorchScript: pass the nn.Module that it was made from."
+        )
+    if not callable(model):
+        raise TypeError(
+            f"model must be an nn.Module or an ExportedProgram, not {type(model).__name__}"
+        )
+    return model if isinstance(model, torch.nn.Module) else _Function(model)
+
+
+@contextlib.contextmanager
+def paused_collector() -> Iterator[None]:
+    """Tracing makes many objects and frees few, so that collecting them is time lost."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def capture(
+    model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
+) -> ExportedProgram:
+    shapes = pytree.tree_map(lambda x: Dim.DYNAMIC if isinstance(x, str) else x, dynamic_shapes)
+    args, kwargs = _distinct((args, kwargs))
+
+    def attempt(shapes: Any) -> ExportedProgram:
+        return torch.export.export(
+            model,
+            args,
+            kwargs,
+            dynamic_shapes=shapes,
+            strict=False,
+            prefer_deferred_runtime_asserts_over_guards=True,
+        )
+
+    with torch_adapter.capturing(dynamic=bool(shapes)), _plain_tensors_restored(model):
+        try:
+            try:
+                return attempt(shapes)
+            except Exception as error:
+                return attempt(_narrowed(shapes, error))
+        except Exception as error:
+            place = origin.source_line("".join(traceback.format_tb(error.__traceback__)))
+            raise ExportError(
+                f"torch.export cannot capture the model, at {place}. PyTorch says:\n"
+                f"{type(error).__name__}: {error}"
+            ) from error
+
+
+def _narrowed(shapes: Any, error: Exception) -> Any:
+    """The ranges that PyTorch suggests for a Dim that was too wide. It must stay dynamic."""
+    if torch_adapter.is_constraint_violation(error):
+        with contextlib.suppress(Exception):
+            refine = torch.export.dynamic_shapes.refine_dynamic_shapes_from_suggested_fixes
+            narrowed = refine(str(error), shapes)
+            pairs = zip(pytree.tree_leaves(shapes), pytree.tree_leaves(narrowed), strict=True)
+            if not any(isinstance(old, Dim) and isinstance(new, int) for old, new in pairs):
+                return narrowed
+    raise error
+
+
+def _distinct(inputs: Any) -> Any:
+    """One example tensor passed twice would be captured as one input, and the other ignored."""
+    seen: set[int] = set()
+
+    def own(x: torch.Tensor) -> torch.Tensor:
+        address = x.untyped_storage().data_ptr() if x.layout == torch.strided else id(x)
+        repeated = address in seen
+        seen.add(address)
+        return x.detach().clone() if repeated else x
+
+    copies = [own(x) if isinstance(x, torch.Tensor) else x for x in pytree.tree_leaves(inputs)]
+    if all(a is b for a, b in zip(copies, pytree.tree_leaves(inputs))):
+        return inputs
+    return pytree.tree_unflatten(copies, pytree.tree_structure(inputs))
+
+
+@contextlib.contextmanager
+def _plain_tensors_restored(model: torch.nn.Module) -> Iterator[None]:
+    """Tracing really writes to a tensor attribute that is neither a parameter nor a buffer."""
+    plain = [x for m in model.modules() for x in vars(m).values() if isinstance(x, torch.Tensor)]
+    saved = [(x, x.detach().clone()) for x in plain if x.layout == torch.strided and not x.is_meta]
+    versions = [0 if x.is_inference() else x._version for x, _ in saved]
+    try:
+        yield
+    finally:
+        for (x, contents), version in zip(saved, versions):
+            if not x.is_inference() and x._version != version:
+                x.detach().copy_(contents)

@@ -1,0 +1,74 @@
+"""An operator that has no translation, as the graph of others that PyTorch says it equals."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from onnxscript_ops.errors import Refusal
+from onnxscript_ops.exporter import torch_adapter
+from onnxscript_ops.exporter.conformance import conform
+from onnxscript_ops.exporter.slots import Slot, fakes, values
+from onnxscript_ops.registry.calls import leaves, map_leaves
+
+if TYPE_CHECKING:
+    from onnxscript_ops.exporter.translator import Translator
+
+
+def _original_view(op: Any) -> Callable[..., Any] | None:
+    """`aten.permute` for `aten.permute_copy`: a graph's values are all copies anyway."""
+    name = op.overloadpacket.__name__
+    packet = getattr(torch.ops.aten, name[:-5], None) if name.endswith("_copy") else None
+    return packet if torch.Tag.view_copy in op.tags else None
+
+
+def decompose(translator: Translator, op: Any, args: Any, kwargs: dict[str, Any], fake: Any) -> Any:
+    """The call's values, or NotImplemented if PyTorch has no decomposition."""
+    function = _original_view(op) or torch_adapter.decomposition(op)
+    if function is None or op in translator.decomposing:
+        return NotImplemented
+    traced_kinds = (torch.Tensor, *torch_adapter.SYMBOLS)
+    given = [x for x in leaves((args, kwargs)) if isinstance(x, Slot)]
+    slots = list(dict.fromkeys(x for x in given if isinstance(x.fake, traced_kinds)))
+    declined = False
+
+    def call(*inputs: Any) -> Any:
+        nonlocal declined
+        fed = dict(zip(slots, inputs))
+        positional, named = map_leaves(
+            lambda x: fed.get(x, x.fake) if isinstance(x, Slot) else x, (args, kwargs)
+        )
+        result = function(*positional, **named)
+        declined = result is NotImplemented
+        return [] if declined else [map_leaves(lambda x: x, result)]
+
+    before = len(torch_adapter.assumptions(translator.fake_mode))
+    autocast = (
+        torch.autocast(*translator.autocast) if translator.autocast else contextlib.nullcontext()
+    )
+    try:
+        with torch_adapter.faking(translator.fake_mode), autocast:
+            # Two slots may hold one fake tensor, and the tracer tells inputs apart by identity.
+            inputs = [x.detach() if isinstance(x, torch.Tensor) else x for x in fakes(slots)]
+            module = torch_adapter.trace(call, inputs)
+    except Exception as error:
+        summary = str(error).strip().split("\n")[0]
+        raise Refusal("", f"PyTorch's decomposition of it fails: {summary}") from error
+    for assumption in torch_adapter.assumptions(translator.fake_mode)[before:]:
+        if assumption.is_Equality:
+            raise Refusal(
+                "",
+                f"PyTorch's decomposition of it holds only if {assumption}",
+                "make that axis static in dynamic_shapes",
+            )
+    if declined:
+        return NotImplemented
+    translator.decomposing.append(op)
+    try:
+        (result,) = values(translator.walk(module, slots))
+    finally:
+        translator.decomposing.pop()
+    return conform(result, fake, cast=True)

@@ -1,0 +1,97 @@
+"""Gives every value, node and dynamic axis of a finished graph its name."""
+
+from __future__ import annotations
+
+import collections
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+import onnx_ir as ir
+
+from onnxscript_ops.errors import ExportError
+
+
+class Names:
+    """Hands out names that are not yet taken."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._taken = set(taken)
+        self._counts: collections.Counter[str] = collections.Counter()
+
+    def claim(self, stem: str) -> str:
+        name = stem
+        while name in self._taken:
+            self._counts[stem] += 1
+            name = f"{stem}.{self._counts[stem]}"
+        self._taken.add(name)
+        return name
+
+
+def stored_values(nodes: Iterable[ir.Node]) -> list[ir.Value]:
+    """The constants and weights that the nodes use."""
+    used = (x for node in nodes for x in node.inputs if x is not None)
+    return list(dict.fromkeys(x for x in used if x.const_value is not None and not x.producer()))
+
+
+def _inner_values(graph: ir.Graph) -> Iterator[tuple[ir.Value, str]]:
+    for subgraph in graph.subgraphs():
+        yield from ((value, "carried") for value in subgraph.inputs)
+    for node in graph.all_nodes():
+        stem = node.metadata_props.get("fx_node") or node.op_type.lower()
+        is_result = "fx_outputs" in node.metadata_props
+        yield from ((x, stem if is_result else f"{stem}.{node.op_type}") for x in node.outputs)
+
+
+def name_everything(
+    graph: ir.Graph, input_names: Sequence[str] = (), output_names: Sequence[str] = ()
+) -> None:
+    """Also makes initializers of the constants and weights that are still in use."""
+    for kind, values, given in (
+        ("input", graph.inputs, input_names),
+        ("output", graph.outputs, output_names),
+    ):
+        if len(given) > len(values):
+            raise ExportError(
+                f"{kind}_names has {len(given)} names, but the graph has {len(values)} {kind}s."
+            )
+    chosen = [*input_names, *output_names]
+    if repeated := [name for name, count in collections.Counter(chosen).items() if count > 1]:
+        raise ExportError(
+            f"input_names and output_names must all differ, but {repeated[0]!r} is repeated."
+        )
+    names = Names(chosen)
+    final = dict([*zip(graph.inputs, input_names), *zip(graph.outputs, output_names)])
+    stored = [x for x in stored_values(graph.all_nodes()) if x.graph is None]
+    edges = [(x, x.name or "constant") for x in (*graph.inputs, *graph.outputs, *stored)]
+    for value, stem in (*edges, *_inner_values(graph)):
+        if value not in final:
+            final[value] = names.claim(stem)
+    for value, name in final.items():
+        value.name = name
+    for value in stored:
+        graph.register_initializer(value)
+    node_names = Names()
+    for node in graph.all_nodes():
+        node.name = node_names.claim(f"{node.metadata_props.get('fx_node', '')}/{node.op_type}")
+
+
+def rename_axes(graph: ir.Graph, names: dict[str, str]) -> None:
+    """Put the user's names for dynamic sizes in the place of ours, inside formulas too."""
+    renamed: dict[str, str] = {}
+
+    def rename(size: str) -> str:
+        if size not in renamed:
+            renamed[size] = names.get(size) or re.sub(
+                r"\b[dn]\d+\b", lambda m: names.get(m[0], m[0]), size
+            )
+        return renamed[size]
+
+    inputs = (value for inner in (graph, *graph.subgraphs()) for value in inner.inputs)
+    for value in (*inputs, *(x for node in graph.all_nodes() for x in node.outputs)):
+        if value.shape is not None and not value.shape.is_static():
+            value.shape = ir.Shape(
+                [
+                    rename(n.value) if isinstance(n, ir.SymbolicDim) and n.value else n
+                    for n in value.shape
+                ]
+            )

@@ -1,0 +1,19 @@
+"""Changes to a finished graph. None alters a result, and each takes time linear in the graph."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnxscript_ops.exporter.passes.constants import fold_constants
+from onnxscript_ops.exporter.passes.dead_code import remove_dead_nodes
+from onnxscript_ops.exporter.passes.weights import fold_into_weights
+from onnxscript_ops.graph.builder import Builder
+
+
+def clean_up(model: ir.Model, builder: Builder, *, weights_are_fixed: bool = True) -> None:
+    remove_dead_nodes(model.graph)
+    if builder.optimize:
+        fold_constants(model, builder)
+        if weights_are_fixed:
+            fold_into_weights(model.graph, builder)
+        remove_dead_nodes(model.graph)

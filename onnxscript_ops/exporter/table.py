@@ -1,0 +1,118 @@
+"""`translation_table`: our translations, inside the stock exporter."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import onnx_ir as ir
+import onnxscript
+import torch
+
+from onnxscript_ops import targets
+from onnxscript_ops.exporter import origin, torch_adapter, walk
+from onnxscript_ops.exporter.conformance import arriving, conform, leaving
+from onnxscript_ops.exporter.naming import Names, stored_values
+from onnxscript_ops.exporter.passes.dead_code import remove_dead_nodes
+from onnxscript_ops.exporter.slots import Slot, values
+from onnxscript_ops.exporter.translator import Translator
+from onnxscript_ops.graph import op as onnx_op
+from onnxscript_ops.graph.builder import Builder
+from onnxscript_ops.registry.calls import leaves, map_leaves
+from onnxscript_ops.registry.declarations import declarations
+
+
+def translation_table(*, target: str = targets.DEFAULT_TARGET) -> dict[Any, Callable[..., Any]]:
+    """Our translations, for `torch.onnx.export(..., custom_translation_table=...)`.
+
+    It covers every operator that the stock exporter translates, so that none falls back to torchlib
+    unnoticed. Complex inputs are the exception: the stock exporter shows them to no table.
+    """
+    targets.find(target)
+    ours = [op for op, is_complex in declarations() if not is_complex]
+    stock = [op for op in torch_adapter.stock_operators() if _is_tensor_operator(op)]
+    return {op: _entry(op, target) for op in (*ours, *stock)}
+
+
+def _is_tensor_operator(op: Any) -> bool:
+    return isinstance(op, torch_adapter.OpOverload)
+
+
+def _entry(op: Any, target: str) -> Callable[..., Any]:
+    def translate(*args, **kwargs):  # type: ignore[no-untyped-def]  # the stock exporter reads these
+        return _translate(torch_adapter.stock_node(op), (args, kwargs), target)
+
+    return translate
+
+
+def _translate(node: torch.fx.Node, stock_arguments: Any, target: str) -> Any:
+    recorder: Any = onnxscript.evaluator.default()
+    builder = walk.new_builder(recorder.opset.version, target)
+    translator = Translator(builder, torch_adapter.fake_mode_of(node.graph))
+    slots: dict[torch.fx.Node, Slot] = {}
+    borrowed: dict[ir.Value, ir.Value] = {}
+    with builder.recording():
+        builder.origin = origin.describe(node, {})
+        for source, value in zip(leaves((node.args, node.kwargs)), leaves(stock_arguments)):
+            if isinstance(source, torch.fx.Node) and source not in slots:
+                fake, twin = source.meta["val"], ir.Value()
+                slots[source] = Slot(_received(builder, twin, value, fake), fake)
+                borrowed[twin] = value
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), slots.__getitem__)
+        fake = node.meta.get("val")
+        results = values(translator.attempt(node.target, args, kwargs, fake))
+        walk.raise_refusals(translator)
+        outputs = _own_values([] if fake is None else list(leaves(results)), list(leaves(fake)))
+    recorder.nodes.extend(_handed_over(builder, borrowed, outputs, node.name))
+    return outputs if fake is None or isinstance(fake, list | tuple) else outputs[0]
+
+
+def _received(builder: Builder, twin: ir.Value, value: ir.Value, fake: Any) -> Any:
+    if isinstance(fake, torch.SymFloat):  # float32, in the stock exporter
+        return conform(builder.wrap(twin, torch.float32, ()), fake)
+    if isinstance(fake, (torch.Tensor, *torch_adapter.SYMBOLS)):
+        return arriving(twin, fake)
+    return fake
+
+
+def _own_values(results: list[Any], fakes: list[Any]) -> list[ir.Value]:
+    """The stock exporter renames what it is given, so each result is a value of its own."""
+    outputs: list[ir.Value] = []
+    for result, fake in zip(results, fakes):
+        tensor = leaving(0 if result is None else result)
+        tensor = tensor.to(torch.float32) if isinstance(fake, torch.SymFloat | float) else tensor
+        if tensor.ir.producer() is None or tensor.ir in outputs:
+            tensor = onnx_op.Identity(tensor)
+        outputs.append(tensor.ir)
+    return outputs
+
+
+def _handed_over(
+    builder: Builder, borrowed: dict[ir.Value, ir.Value], outputs: list[ir.Value], stem: str
+) -> list[ir.Node]:
+    """The nodes that the outputs need, free of any graph, with constants as nodes too."""
+    graph = ir.Graph([], outputs, nodes=builder.nodes)
+    remove_dead_nodes(graph)
+    names, nodes = Names(), []
+    for value in stored_values(graph.all_nodes()):
+        attribute = ir.AttrTensor("value", value.const_value)  # type: ignore[arg-type]
+        constant = ir.Node("", "Constant", [], [attribute])
+        value.replace_all_uses_with(constant.outputs[0])
+        nodes.append(constant)
+    inner = [value for subgraph in graph.subgraphs() for value in subgraph.inputs]
+    for node in (*nodes, *graph.all_nodes()):
+        node.name = names.claim(f"{stem}/{node.op_type}")
+        inner += node.outputs
+    for value in inner:
+        value.name = names.claim(f"{stem}.value")
+        if value in builder.tensors:
+            builder.tensors[value].annotate()
+            # Our names for dynamic sizes start afresh with each call.
+            if value.shape is not None:
+                value.shape = ir.Shape([n if isinstance(n, int) else None for n in value.shape])
+    for twin, value in borrowed.items():
+        twin.replace_all_uses_with(value)
+    nodes += graph
+    graph.outputs.clear()
+    graph.remove(list(graph))
+    return nodes

@@ -1,0 +1,199 @@
+"""Walks an FX graph, and records the translation of each call."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from onnxscript_ops import targets
+from onnxscript_ops.errors import WRITE_A_TRANSLATION, Refusal, Unavailable, Unsupported
+from onnxscript_ops.exporter import custom, higher_order, mutation, origin, torch_adapter
+from onnxscript_ops.exporter.conformance import conform, stand_in
+from onnxscript_ops.exporter.decomposition import decompose
+from onnxscript_ops.exporter.folding import fold
+from onnxscript_ops.exporter.slots import Slot, fakes, values
+from onnxscript_ops.graph import constant, convert
+from onnxscript_ops.graph.builder import Builder
+from onnxscript_ops.registry import aten, calls
+from onnxscript_ops.registry.declarations import lookup
+
+_UNKNOWN = object()
+
+
+class Translator:
+    """Turns calls on slots into nodes, and keeps a list of the calls that were refused."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        fake_mode: Any,
+        table: Mapping[Any, Callable[..., Any]] | None = None,
+    ) -> None:
+        self.builder, self.fake_mode, self.table = builder, fake_mode, table or {}
+        #: Set for a program that was loaded from a file: its fake tensors share no storage.
+        self.aliases_unknown = False
+        self.autocast: tuple[str, torch.dtype] | None = None
+        self.decomposing: list[Any] = []
+        self.refused: dict[tuple[str, str], Unsupported] = {}
+        self.first_error: Exception | None = None
+        #: Told of each node of the outermost graph, and of its slots.
+        self.observe: Callable[[torch.fx.Node, Any], None] = lambda node, slots: None
+        self._depth = 0
+
+    def walk(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        """Translate a graph, given the slots of its placeholders. Returns those of its outputs."""
+        graph, enclosing = module.graph, self.builder.origin
+        slots = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
+        self._depth += 1
+        try:
+            for node in _needed(graph):
+                args, kwargs = torch.fx.map_arg((node.args, node.kwargs), slots.__getitem__)
+                if node.op == "get_attr":
+                    slots[node] = self._attribute(operator.attrgetter(node.target)(module))
+                elif node.target is operator.getitem and isinstance(args[0], list | tuple):
+                    slots[node] = args[0][args[1]]
+                elif self.decomposing:
+                    slots[node] = self.call(node.target, args, kwargs, node.meta.get("val"))
+                else:
+                    self.builder.origin = origin.describe(node, enclosing)
+                    slots[node] = self.attempt(node.target, args, kwargs, node.meta.get("val"))
+                if self._depth == 1:
+                    self.observe(node, slots[node])
+        finally:
+            self._depth -= 1
+            self.builder.origin = enclosing
+        return torch.fx.map_arg(graph.output_node().args[0], slots.__getitem__)
+
+    def _attribute(self, held: Any) -> Any:
+        if not isinstance(held, torch.Tensor):
+            return held
+        return Slot(constant(held), self.fake_mode.from_tensor(held, static_shapes=True))
+
+    def attempt(self, op: Any, args: Any, kwargs: Any, fake: Any) -> Any:
+        """As `call`, but a refusal is noted, so that one error can list them all."""
+        try:
+            return self.call(op, args, kwargs, fake)
+        except Exception as error:
+            self.first_error = self.first_error or error
+            name, reason = origin.operator_name(op), str(error).strip().rstrip(".")
+            if not isinstance(error, Refusal):
+                reason = f"its translation raised {type(error).__name__}: {reason}"
+            if (name, reason) in self.refused:
+                self.refused[name, reason].count += 1
+            else:
+                way_out = getattr(error, "way_out", WRITE_A_TRANSLATION)
+                if isinstance(error, Unavailable):
+                    way_out = self._setting_that_works(op, args, kwargs, fake) or way_out
+                source = self.builder.origin.get("source", origin.UNKNOWN_SOURCE)
+                self.refused[name, reason] = Unsupported(name, reason, way_out, source)
+        if isinstance(fake, list | tuple):
+            return [Slot(stand_in(element), element) for element in fake]
+        return Slot(stand_in(fake), fake)
+
+    def _setting_that_works(self, op: Any, args: Any, kwargs: Any, fake: Any) -> str:
+        """Find the lowest opset, or else the target, that can express a call, by trying."""
+        builder = self.builder
+        opset, target = builder.opset, builder.target
+        later = range(opset + 1, targets.find(target.name).newest_opset + 1)
+        trials = [(f"pass opset_version={number} or higher", number, target) for number in later]
+        trials.append(
+            ("pass target='onnx', for a runtime that has it", opset, targets.find("onnx"))
+        )
+        try:
+            for advice, builder.opset, builder.target in trials:  # noqa: B020
+                try:
+                    self.call(op, args, kwargs, fake)
+                except Refusal:
+                    continue
+                return advice
+            return ""
+        finally:
+            builder.opset, builder.target = opset, target
+
+    def call(self, op: Any, args: Any, kwargs: Any, fake: Any) -> Any:
+        """The slots for a call's results."""
+        if op not in self.table:
+            if isinstance(op, torch_adapter.HigherOrderOperator):
+                return higher_order.call(self, op, args, kwargs, fake)
+            if hasattr(op, "_schema") and op._schema.is_mutable and not lookup(op, False):
+                if mutation.functional_form(op) is not None:
+                    return mutation.call_in_place(self, op, args, dict(kwargs), fake)
+        if op is aten.as_strided.default:
+            args, kwargs = _on_whole_storage(args, kwargs), {}
+        result = self.compute(op, args, kwargs, fake)
+        return mutation.with_aliases(self, op, args, kwargs, result, fake)
+
+    def fake_result(self, op: Any, args: Any, kwargs: Any) -> Any:
+        with torch_adapter.faking(self.fake_mode):
+            return op(*fakes(args), **fakes(kwargs))
+
+    def compute(self, op: Any, args: Any, kwargs: Any, fake: Any = _UNKNOWN) -> Any:
+        """The values of a call's results."""
+        if fake is _UNKNOWN:
+            fake = self.fake_result(op, args, kwargs)
+        if op in self.table:
+            return custom.call(self.table[op], values(args), values(kwargs), fake)
+        if not hasattr(op, "_schema"):  # Python's arithmetic, on sizes
+            if (translation := lookup(op, False)) is None:
+                raise Refusal("", "it has no translation")
+            return conform(translation.function(*values(args)), fake)
+        if self.autocast and torch_adapter.is_autocast(op, self.autocast[0]):
+            args = calls.map_leaves(lambda x: self._autocast(x, fake), args)
+        positional, named = values(args), values(kwargs)
+        if (
+            self.builder.optimize
+            and (folded := fold(op, positional, named, fake)) is not NotImplemented
+        ):
+            return conform(folded, fake)
+        is_complex = calls.is_complex((positional, named), fake)
+        if translation := lookup(op, is_complex):
+            if custom.is_script(translation.function):
+                return custom.call(translation.function, positional, named, fake)
+            slots = calls.by_name(op, args, kwargs)
+            this = calls.Call(op, fakes(slots), fake)
+            result = calls.run(translation, this, calls.by_name(op, positional, named))
+            if result is not NotImplemented:
+                result = conform(result, fake, cast=translation.compute is not None)
+                for name, value in this.writes.items():
+                    slots[name].write(conform(value, slots[name].fake, cast=True))
+                return result
+        if (result := decompose(self, op, args, kwargs, fake)) is not NotImplemented:
+            return result
+        subject = f"{op}, which it decomposes into," if self.decomposing else "it"
+        kind = " for complex tensors" if is_complex else " for these arguments" * bool(translation)
+        raise Refusal("", f"{subject} has no translation{kind}")
+
+    def _autocast(self, x: Any, result: Any) -> Any:
+        """Autocast gives every floating argument, float64 aside, the result's dtype."""
+        dtype = next(calls.leaves(result)).dtype
+        if not isinstance(x, Slot) or not isinstance(x.fake, torch.Tensor):
+            return x
+        if not x.fake.is_floating_point() or x.fake.dtype in (dtype, torch.float64):
+            return x
+        with torch_adapter.faking(self.fake_mode):
+            fake = x.fake.to(dtype)
+        return Slot(convert(x.read(), dtype), fake)
+
+
+def _needed(graph: torch.fx.Graph) -> list[torch.fx.Node]:
+    """The calls and attributes that an output or a write depends on, in order."""
+    live = {graph.output_node()}
+    for node in reversed(graph.nodes):
+        if node in live or mutation.may_write(node.target):
+            live.update((node, *node.all_input_nodes))
+    return [n for n in graph.nodes if n in live and n.op in ("call_function", "get_attr")]
+
+
+def _on_whole_storage(args: Any, kwargs: Any) -> list[Any]:
+    """`as_strided` addresses the storage, of which its argument may see only a part."""
+    x, size, stride, offset = calls.by_name(aten.as_strided.default, args, kwargs).values()
+    if x.root.fake.dtype != x.fake.dtype:
+        raise Refusal("self", "it is a view of another dtype", "clone it first")
+    if offset is None:
+        offset = torch_adapter.expression(x.fake.storage_offset())
+        if not isinstance(offset, int):
+            raise Refusal("storage_offset", "the view's own is dynamic", "pass it, or clone first")
+    return [x.root, size, stride, offset]

@@ -1,0 +1,268 @@
+"""Records ONNX nodes: the one place where a translation's calls become a graph."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import itertools
+import operator
+import threading
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, Protocol
+
+import onnx_ir as ir
+import onnxscript
+import torch
+
+from onnxscript_ops.graph import context, dtypes, size_nodes
+from onnxscript_ops.graph.inference import infer
+from onnxscript_ops.graph.schemas import Request, Signature, signature
+from onnxscript_ops.graph.size import Dim, Size
+from onnxscript_ops.graph.storage import StoredTensor
+from onnxscript_ops.graph.tensor import Tensor
+
+RANDOM_OPS = frozenset(
+    """Bernoulli Dropout Multinomial RandomNormal RandomNormalLike RandomUniform
+    RandomUniformLike""".split()
+)
+_RESHAPES = ("Reshape", "Squeeze", "Unsqueeze")
+_SHARED_CONSTANT_BYTES = 1 << 22
+
+#: onnxscript's default evaluator is global, and so is much of what torch.export patches.
+EXCLUSIVE = threading.RLock()
+
+
+class Target(Protocol):
+    """Decides which nodes serve a request on one runtime."""
+
+    name: str
+
+    def lower(self, builder: Builder, request: Request) -> list[Tensor]: ...
+
+    def has(self, op_type: str, dtype: torch.dtype, opset: int) -> bool: ...
+
+
+class Builder:
+    """A graph under construction. With `optimize`, equal nodes are recorded once."""
+
+    def __init__(self, opset: int, target: Target, *, optimize: bool = True) -> None:
+        self.opset, self.target, self.optimize = opset, target, optimize
+        self.nodes: list[ir.Node] = []
+        #: Metadata for the nodes that are recorded next.
+        self.origin: dict[str, str] = {}
+        self.tensors: dict[ir.Value, Tensor] = {}
+        self.operands: dict[ir.Node, tuple[Any, ...]] = {}
+        self.domains: dict[str, int] = {}
+        #: What has been computed in this graph and the graphs that enclose it.
+        self.memo: collections.ChainMap[Hashable, Any] = collections.ChainMap()
+        self._constants: dict[Hashable, Tensor] = {}
+        self._serial = itertools.count()
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[Builder]:
+        """Make this the graph that `op`, tensors and onnxscript's own opsets record into."""
+        with EXCLUSIVE, onnxscript.evaluator.default_as(self):
+            token = context.active.set(self)
+            try:
+                yield self
+            finally:
+                context.active.reset(token)
+
+    @contextlib.contextmanager
+    def subgraph(self) -> Iterator[list[ir.Node]]:
+        outer = self.nodes, self.memo
+        self.nodes, self.memo = [], self.memo.new_child()
+        try:
+            yield self.nodes
+        finally:
+            self.nodes, self.memo = outer
+
+    def fresh_name(self, prefix: str) -> str:
+        return f"{prefix}{next(self._serial)}"
+
+    def wrap(
+        self, value: ir.Value, dtype: torch.dtype, shape: Sequence[Dim | None] | None
+    ) -> Tensor:
+        """The Tensor for a graph input or for a node's output."""
+        dtypes.to_onnx(dtype)
+        self.tensors[value] = Tensor(value, dtype, shape)
+        return self.tensors[value]
+
+    def weight(self, contents: torch.Tensor, name: str) -> Tensor:
+        stored = ir.Value(name=name, const_value=StoredTensor(contents))
+        tensor = self.wrap(stored, contents.dtype, contents.shape)
+        tensor.weight = contents.detach()
+        return tensor
+
+    def constant(self, contents: torch.Tensor) -> Tensor:
+        stored = StoredTensor(contents)
+        # By bytes, since -0.0 == 0.0 and NaN != NaN.
+        identity = stored.tobytes() if stored.nbytes <= _SHARED_CONSTANT_BYTES else id(stored)
+        key = (contents.dtype, contents.shape, identity)
+        if key not in self._constants:
+            tensor = self.wrap(ir.Value(const_value=stored), contents.dtype, contents.shape)
+            tensor.value = contents.detach().cpu()
+            if contents.dtype == torch.int64 and contents.ndim <= 1 and contents.numel() <= 16:
+                tensor.entries = tuple(contents.reshape(-1).tolist())
+            self._constants[key] = tensor
+        return self._constants[key]
+
+    def coerce(self, x: Any, dtype: torch.dtype) -> Tensor:
+        """A tensor, a Size, a number or a list of them, as a tensor of `dtype`."""
+        if isinstance(x, Tensor):
+            return x.to(dtype)
+        if isinstance(x, Size):
+            return self.scalar_of(x).to(dtype)
+        if isinstance(x, torch.Tensor):
+            return self.constant(x.to(dtype))
+        if isinstance(x, list | tuple) and any(isinstance(item, Size | Tensor) for item in x):
+            return size_nodes.vector(self, x, dtype)
+        key = (dtype, repr(x)) if isinstance(x, int | float | list | tuple) else None
+        if key is None or key not in self._constants:
+            exact = torch.as_tensor(x, dtype=natural_dtype(x), device="cpu")
+            self._constants[key] = self.constant(exact.to(dtype))
+        return self._constants[key]
+
+    def scalar_of(self, size: Size) -> Tensor:
+        return size_nodes.scalar(self, size)
+
+    def emit(self, op_type: str, *inputs: Any, **options: Any) -> Any:
+        """Record what it takes to compute one ONNX operator, at this opset, on this target.
+
+        Options are its attributes, `outputs` for their number, and `shape` for that of the first.
+        """
+        results = self.target.lower(self, self.request(op_type, *inputs, **options))
+        return results[0] if len(results) == 1 and "outputs" not in options else results
+
+    def request(
+        self,
+        op_type: str,
+        *inputs: Any,
+        outputs: int | None = None,
+        shape: Sequence[Dim | None] | None = None,
+        **attributes: Any,
+    ) -> Request:
+        newest = signature(op_type)
+        if newest is None:
+            raise AttributeError(f"ONNX has no operator {op_type}")
+        given = list(inputs)
+        while given and given[-1] is None:
+            given.pop()
+        attributes = {name: value for name, value in attributes.items() if value is not None}
+        operands = self._typed(newest, given)
+        return Request(op_type, operands, attributes, outputs or max(1, newest.min_outputs), shape)
+
+    def _typed(self, known: Signature, inputs: list[Any]) -> list[Tensor | None]:
+        """Give each literal the dtype of the tensors that share its type variable."""
+        bound: dict[str, torch.dtype] = {}
+        for index, x in enumerate(inputs):
+            if isinstance(x, Tensor) and not x.weak:
+                if bound.setdefault(known.input_type(index), x.dtype) != x.dtype:
+                    raise TypeError(f"{known.schema.name} got mixed dtypes: {inputs}")
+        typed: list[Tensor | None] = []
+        for index, x in enumerate(inputs):
+            if x is None or (isinstance(x, Tensor) and not x.weak):
+                typed.append(x)
+                continue
+            variable = known.input_type(index)
+            if variable not in bound:
+                bound[variable] = _unbound_dtype(known, variable, inputs, typed)
+            dtype = bound[variable]
+            if isinstance(x, float) and not dtype.is_floating_point and not x.is_integer():
+                raise TypeError(f"{known.schema.name} got {x} beside a tensor of {dtype}")
+            typed.append(self.coerce(x, dtype))
+        return typed
+
+    def record(self, request: Request) -> list[Tensor]:
+        """Append the node exactly as it is asked for."""
+        known, first = signature(request.op_type, self.opset), next(iter(request.inputs), None)
+        assert known is not None
+        if request.op_type in _RESHAPES and request.shape is not None and first is not None:
+            if first.value is not None and all(isinstance(n, int) for n in request.shape):
+                return [self.constant(first.value.reshape(request.shape))]  # type: ignore[arg-type]
+        values = [None if x is None else x.ir for x in request.inputs]
+        settings = tuple((name, _hashable(value)) for name, value in request.attributes.items())
+        key = (request.op_type, *values, settings, request.outputs)
+        if key in self.memo:
+            return self.memo[key]
+        attributes = [_attribute(known, name, value) for name, value in request.attributes.items()]
+        node = ir.Node("", request.op_type, values, attributes, num_outputs=request.outputs)
+        inferred = infer(request, known, node, self.opset)
+        results = [self.wrap(value, *kind) for value, kind in zip(node.outputs, inferred)]
+        self.append(node)
+        self.operands[node] = tuple(request.inputs)
+        # An Identity is asked for precisely to have a value of its own.
+        if self.optimize and request.op_type not in RANDOM_OPS and request.op_type != "Identity":
+            self.memo[key] = results
+        return results
+
+    def append(self, node: ir.Node) -> None:
+        node.metadata_props.update(self.origin)
+        self.nodes.append(node)
+
+    def eval_op(self, op: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        """onnxscript's Evaluator protocol: a call such as `opset18.Add(x, y)`."""
+        if op.opset.domain:
+            raise TypeError(
+                f"{op.opset.domain}::{op.name} is not a standard operator: "
+                "pass its translation in custom_translation_table"
+            )
+        if op.name == "Constant":
+            ((kind, value),) = (item for item in kwargs.items() if item[1] is not None)
+            dtype = torch.float32 if kind.startswith("value_float") else torch.int64
+            if kind == "value":
+                return self.constant(torch.from_numpy(ir.tensor(value).numpy().copy()))
+            return self.coerce(value, dtype)
+        if op.name == "CastLike":
+            return self.coerce(args[0], args[1].dtype)
+        if op.name == "Split" and kwargs.get("num_outputs"):
+            return self.emit(op.name, *args, **kwargs, outputs=kwargs["num_outputs"])
+        return self.emit(op.name, *args, **kwargs)
+
+    def eval_function(self, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        """onnxscript's Evaluator protocol: a call of an `@script` function, which is traced."""
+        return function.function(*args, **kwargs)
+
+
+def natural_dtype(x: Any) -> torch.dtype:
+    """The dtype that holds a literal exactly."""
+    if isinstance(x, list | tuple):
+        return functools.reduce(torch.promote_types, map(natural_dtype, x)) if x else torch.int64
+    if isinstance(x, Tensor | torch.Tensor):
+        return x.dtype
+    if isinstance(x, int | Size):
+        return torch.bool if isinstance(x, bool) else torch.int64
+    return torch.float64 if isinstance(x, float) else torch.as_tensor(x).dtype
+
+
+def _unbound_dtype(
+    known: Signature, variable: str, inputs: list[Any], before: list[Tensor | None]
+) -> torch.dtype:
+    sharing = [x for i, x in enumerate(inputs) if x is not None and known.input_type(i) == variable]
+    dtype, allowed = natural_dtype(sharing), known.allowed[variable]
+    if dtype.is_floating_point or known.schema.name == "Pow":  # Pow's exponent has its own variable
+        floats = [x.dtype for x in before if x is not None and x.is_float and x.dtype in allowed]
+        dtype = floats[0] if floats else dtype
+    return next(iter(allowed)) if len(allowed) == 1 else dtype
+
+
+def _attribute(known: Signature, name: str, value: Any) -> ir.Attr:
+    kind = ir.AttributeType(int(known.attributes[name].type))
+    if isinstance(value, torch.Tensor):
+        value = StoredTensor(value)
+    elif kind == ir.AttributeType.INT:
+        value = (
+            int(dtypes.to_onnx(value)) if isinstance(value, torch.dtype) else operator.index(value)
+        )
+    elif kind == ir.AttributeType.INTS:
+        value = [operator.index(item) for item in value]
+    elif kind == ir.AttributeType.FLOAT:
+        value = float(value)
+    return ir.convenience.convert_attribute(name, value, kind)
+
+
+def _hashable(value: Any) -> Hashable:
+    if isinstance(value, torch.Tensor):
+        return value.dtype, StoredTensor(value).tobytes()
+    return repr(value) if isinstance(value, int | float | list | tuple | str) else value

@@ -1,0 +1,174 @@
+"""Complex tensors, held as their two real parts and packed only at the graph's edges."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar, cast
+
+import torch
+
+from onnxscript_ops.graph.context import current
+from onnxscript_ops.graph.size import Dim
+from onnxscript_ops.graph.tensor import Tensor
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Complex:
+    """Two real tensors of one dtype and shape, with the arithmetic of complex numbers."""
+
+    def __init__(self, real: Tensor, imag: Tensor) -> None:
+        if real.shape != imag.shape:
+            from onnxscript_ops.graph.shapes import broadcast
+
+            real, imag = broadcast(real, imag)
+        self.real, self.imag = real, imag
+
+    @staticmethod
+    def of(x: Any, dtype: torch.dtype) -> Complex:
+        """A number or tensor, real or complex, as a complex tensor with parts as wide as `dtype`."""
+        dtype, builder = dtype.to_real(), current()
+        if isinstance(x, Complex | complex):
+            return Complex(builder.coerce(x.real, dtype), builder.coerce(x.imag, dtype))
+        return Complex(builder.coerce(x, dtype), builder.coerce(0, dtype))
+
+    @staticmethod
+    def unpack(pairs: Tensor) -> Complex:
+        return Complex(pairs[..., 0], pairs[..., 1])
+
+    def pack(self) -> Tensor:
+        """The real tensor with a last axis of 2."""
+        sources = [part.made_by("Gather") for part in (self.real, self.imag)]
+        if sources[0] and sources[1] and sources[0][0].ir is sources[1][0].ir:
+            pairs = sources[0][0]
+            if pairs.shape == (*self.shape, 2) and self.real.ir is pairs[..., 0].ir:
+                if self.imag.ir is pairs[..., 1].ir:
+                    return pairs
+        return current().emit("Concat", self.real[..., None], self.imag[..., None], axis=self.ndim)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.real.dtype.to_complex()
+
+    @property
+    def shape(self) -> tuple[Dim, ...]:
+        return self.real.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.real.ndim
+
+    @property
+    def numel(self) -> Dim:
+        return self.real.numel
+
+    @property
+    def mT(self) -> Complex:
+        return Complex(self.real.mT, self.imag.mT)
+
+    def to(self, dtype: torch.dtype) -> Complex:
+        """With parts of another width. `convert` also changes between real and complex."""
+        return Complex.of(self, dtype)
+
+    def __repr__(self) -> str:
+        return f"complex {self.real!r}"
+
+    def __getitem__(self, key: Any) -> Complex:
+        return Complex(self.real[key], self.imag[key])
+
+    __iter__ = None
+
+    def __neg__(self) -> Complex:
+        return Complex(-self.real, -self.imag)
+
+    def __add__(self, other: Any) -> Complex:
+        if isinstance(other, Complex | complex):
+            return Complex(self.real + other.real, self.imag + other.imag)
+        return Complex(self.real + other, self.imag)
+
+    def __sub__(self, other: Any) -> Complex:
+        if isinstance(other, Complex | complex):
+            return Complex(self.real - other.real, self.imag - other.imag)
+        return Complex(self.real - other, self.imag)
+
+    def __rsub__(self, other: Any) -> Complex:
+        return Complex.of(other, self.dtype) - self
+
+    def __mul__(self, other: Any) -> Complex:
+        return bilinear(lambda a, b: a * b, self, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __matmul__(self, other: Any) -> Complex:
+        return bilinear(Tensor.__matmul__, self, other)
+
+    def __rmatmul__(self, other: Tensor) -> Complex:
+        return bilinear(Tensor.__matmul__, other, self)
+
+    def __truediv__(self, other: Any) -> Complex:
+        if not isinstance(other, Complex | complex):
+            return Complex(self.real / other, self.imag / other)
+        divisor, emit = Complex.of(other, self.dtype), current().emit
+        # Scaling keeps |divisor|² in range. With a unit of 1, division by 0 gives infinite parts.
+        scale = emit("Max", abs(divisor.real), abs(divisor.imag))
+        unit = Complex(emit("Where", scale == 0, 1, divisor.real / scale), divisor.imag / scale)
+        unit.imag = emit("Where", scale == 0, 0, unit.imag)
+        return self * conj(unit) / abs_squared(unit) / scale
+
+    def __rtruediv__(self, other: Any) -> Complex:
+        return Complex.of(other, self.dtype) / self
+
+
+#: A Tensor or a Complex, in code that serves both.
+Numeric: TypeAlias = Any
+
+
+def conj(x: Numeric) -> Numeric:
+    return Complex(x.real, -x.imag) if isinstance(x, Complex) else x
+
+
+def real_part(x: Numeric) -> Tensor:
+    return x.real if isinstance(x, Complex) else x
+
+
+def abs_squared(x: Numeric) -> Tensor:
+    return x.real * x.real + x.imag * x.imag if isinstance(x, Complex) else x * x
+
+
+def convert(x: Any, dtype: torch.dtype) -> Numeric:
+    """A number or tensor as a tensor of `dtype`, by PyTorch's rules for complex values."""
+    if dtype.is_complex:
+        return Complex.of(x, dtype)
+    if not isinstance(x, Complex | complex):
+        return current().coerce(x, dtype)
+    if dtype == torch.bool:
+        return convert(x.real, dtype) | convert(x.imag, dtype)
+    return convert(x.real, dtype)
+
+
+def bilinear(product: Callable[[Any, Any], Tensor], a: Any, b: Any) -> Numeric:
+    """A product that is linear in each side, such as MatMul or Conv, on real or complex sides."""
+    if not isinstance(b, Complex | complex):
+        if not isinstance(a, Complex):
+            return product(a, b)
+        return Complex(product(a.real, b), product(a.imag, b))
+    if not isinstance(a, Complex):
+        return Complex(product(a, b.real), product(a, b.imag))
+    return Complex(
+        product(a.real, b.real) - product(a.imag, b.imag),
+        product(a.real, b.imag) + product(a.imag, b.real),
+    )
+
+
+def partwise(function: F) -> F:
+    """Let a function of one real tensor, given first, act on each part of a complex one."""
+
+    @functools.wraps(function)
+    def on_parts(x: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(x, Complex):
+            return Complex(function(x.real, *args, **kwargs), function(x.imag, *args, **kwargs))
+        return function(x, *args, **kwargs)
+
+    return cast(F, on_parts)

@@ -1,0 +1,66 @@
+"""ONNX's reductions. `axes` is an axis or a list; None and [] mean every axis."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import torch
+
+from onnxscript_ops.graph import dtypes
+from onnxscript_ops.graph.complex import Numeric, partwise
+from onnxscript_ops.graph.context import current
+from onnxscript_ops.graph.shapes import axes_of, product, reshape
+from onnxscript_ops.graph.size import is_static
+from onnxscript_ops.graph.tensor import Tensor
+from onnxscript_ops.graph.values import full
+
+Axes: TypeAlias = int | Sequence[int] | None
+
+
+def _reduce(op_type: str, x: Tensor, axes: Axes, keepdim: bool, of_nothing: float) -> Tensor:
+    axes = axes_of(axes, x.ndim)
+    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    if not keepdim:
+        shape = [size for axis, size in enumerate(shape) if axis not in axes]
+    if 0 in x.shape:
+        return full(shape, of_nothing, x.dtype)
+    if all(x.shape[axis] == 1 for axis in axes):
+        return reshape(x, shape)
+    return current().emit(op_type, x, axes, keepdims=int(keepdim), shape=shape)
+
+
+@partwise
+def reduce_sum(x: Numeric, axes: Axes = None, keepdim: bool = False) -> Numeric:
+    return _reduce("ReduceSum", x, axes, keepdim, 0)
+
+
+@partwise
+def reduce_mean(x: Numeric, axes: Axes = None, keepdim: bool = False) -> Numeric:
+    count = product([x.shape[axis] for axis in axes_of(axes, x.ndim)])
+    if not is_static(count):  # ReduceMean leaves the mean of nothing undefined; 0 / 0 is NaN
+        wide = x.to(dtypes.wide(x.dtype))
+        return (reduce_sum(wide, axes, keepdim) / count).to(x.dtype)
+    return _reduce("ReduceMean", x, axes, keepdim, torch.nan)
+
+
+def reduce_prod(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
+    return _reduce("ReduceProd", x, axes, keepdim, 1)
+
+
+def reduce_max(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
+    """ONNX does not say what becomes of NaN here."""
+    return _reduce("ReduceMax", x, axes, keepdim, dtypes.extremes(x.dtype)[0])
+
+
+def reduce_min(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
+    """ONNX does not say what becomes of NaN here."""
+    return _reduce("ReduceMin", x, axes, keepdim, dtypes.extremes(x.dtype)[1])
+
+
+def reduce_any(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
+    return reduce_max(x.to(torch.bool).to(torch.uint8), axes, keepdim).to(torch.bool)
+
+
+def reduce_all(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
+    return reduce_min(x.to(torch.bool).to(torch.uint8), axes, keepdim).to(torch.bool)

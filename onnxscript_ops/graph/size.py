@@ -1,0 +1,236 @@
+"""Integers that are known only when the graph runs, with exact algebra on them.
+
+A Size is a polynomial over atoms, so `2 * n - n` is `n`, and `(6 * n) // 3` is `2 * n`. No node is
+recorded until a tensor operator needs the value.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import torch
+
+from onnxscript_ops.errors import Refusal
+from onnxscript_ops.graph.context import current
+
+if TYPE_CHECKING:
+    from onnxscript_ops.graph.tensor import Tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class Read:
+    """The length of one axis of `source` or, without an axis, its only element."""
+
+    name: str
+    source: Tensor = dataclasses.field(compare=False)
+    axis: int | None = dataclasses.field(compare=False)
+
+    @property
+    def non_negative(self) -> bool:
+        return self.axis is not None
+
+
+@dataclasses.dataclass(frozen=True)
+class Derived:
+    """`floordiv`, `mod`, `max` or `min` of two integers."""
+
+    function: str
+    left: Dim
+    right: Dim
+
+    @functools.cached_property
+    def name(self) -> str:
+        return f"{self.function}({self.left}, {self.right})"
+
+    @property
+    def non_negative(self) -> bool:
+        left, right = non_negative(self.left), non_negative(self.right)
+        return {"max": left or right, "mod": right}.get(self.function, left and right)
+
+
+Monomial: TypeAlias = "tuple[Read | Derived, ...]"
+
+
+class Size:
+    """A run-time integer. `==` asks whether two are provably equal; `<` and its kin give tensors."""
+
+    __slots__ = ("_text", "terms")
+
+    def __init__(self, terms: dict[Monomial, int]) -> None:
+        self.terms = dict(sorted(terms.items(), key=lambda t: (not t[0], [a.name for a in t[0]])))
+        self._text = " + ".join(
+            "*".join([str(factor)] * (factor != 1 or not atoms) + [atom.name for atom in atoms])
+            for atoms, factor in self.terms.items()
+        ).replace("+ -", "- ")
+
+    def __repr__(self) -> str:
+        return self._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Size) and self._text == other._text
+
+    def __index__(self) -> int:
+        raise Refusal(
+            "",
+            f"it needs a size that is fixed at export time, but {self} is dynamic",
+            "make that axis static in dynamic_shapes",
+        )
+
+    def __bool__(self) -> bool:
+        return bool(self.__index__())
+
+    def tensor(self) -> Tensor:
+        """The value as an int64 tensor of rank 0, which adapts to a neighbour's dtype."""
+        return current().scalar_of(self).weakened()
+
+    def _real(self) -> Tensor:
+        return self.tensor().to(torch.float64).weakened()
+
+    def _beside(self, other: Any) -> Tensor:
+        return self._real() if isinstance(other, float) else self.tensor()
+
+    def __add__(self, other: Any) -> Any:
+        if not isinstance(other, int | Size):
+            return self._beside(other) + other
+        total = collections.Counter(self.terms)
+        total.update(_terms(other))
+        return _from_terms(total)
+
+    def __mul__(self, other: Any) -> Any:
+        if not isinstance(other, int | Size):
+            return self._beside(other) * other
+        product: collections.Counter[Monomial] = collections.Counter()
+        for left, a in self.terms.items():
+            for right, b in _terms(other).items():
+                product[tuple(sorted(left + right, key=lambda atom: atom.name))] += a * b
+        return _from_terms(product)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __sub__(self, other: Any) -> Any:
+        return self + -other if isinstance(other, int | Size) else self._beside(other) - other
+
+    def __rsub__(self, other: Any) -> Any:
+        return -self + other
+
+    def __pow__(self, exponent: Any) -> Any:
+        if isinstance(exponent, int) and exponent >= 0:
+            return functools.reduce(Size.__mul__, [self] * exponent) if exponent else 1
+        return self._real() ** exponent
+
+    def __truediv__(self, other: Any) -> Any:
+        return self._real() / other
+
+    def __rtruediv__(self, other: Any) -> Any:
+        return other / self._real()
+
+    def __floordiv__(self, other: Any) -> Any:
+        return _floordiv(self, other) if isinstance(other, int | Size) else self.tensor() // other
+
+    def __rfloordiv__(self, other: int) -> Any:
+        return _floordiv(other, self)
+
+    def __mod__(self, other: Any) -> Any:
+        return _mod(self, other) if isinstance(other, int | Size) else self.tensor() % other
+
+    def __rmod__(self, other: int) -> Any:
+        return _mod(other, self)
+
+    def __lt__(self, other: Any) -> Any:
+        return self._beside(other) < other
+
+    def __le__(self, other: Any) -> Any:
+        return self._beside(other) <= other
+
+    def __gt__(self, other: Any) -> Any:
+        return self._beside(other) > other
+
+    def __ge__(self, other: Any) -> Any:
+        return self._beside(other) >= other
+
+
+Dim: TypeAlias = int | Size
+
+
+def of(atom: Read | Derived) -> Size:
+    return Size({(atom,): 1})
+
+
+def non_negative(size: Dim) -> bool:
+    """Whether `size >= 0` is provable."""
+    return all(
+        factor >= 0 and all(atom.non_negative for atom in atoms)
+        for atoms, factor in _terms(size).items()
+    )
+
+
+def size_max(a: Dim, b: Dim) -> Dim:
+    if non_negative(a - b):
+        return a
+    return b if non_negative(b - a) else of(Derived("max", *sorted((a, b), key=str)))
+
+
+def size_min(a: Dim, b: Dim) -> Dim:
+    if non_negative(a - b):
+        return b
+    return a if non_negative(b - a) else of(Derived("min", *sorted((a, b), key=str)))
+
+
+def ceil_div(a: Dim, b: Dim) -> Dim:
+    """`a / b` rounded up, for a positive `b`."""
+    return (a + b - 1) // b
+
+
+def is_static(*sizes: object) -> bool:
+    return all(isinstance(size, int) for size in sizes)
+
+
+def _terms(size: Dim) -> dict[Monomial, int]:
+    return size.terms if isinstance(size, Size) else {(): int(size)}
+
+
+def _from_terms(terms: dict[Monomial, int]) -> Dim:
+    terms = {atoms: factor for atoms, factor in terms.items() if factor}
+    return Size(terms) if any(terms) else terms.get((), 0)
+
+
+def _exact_quotient(a: Dim, b: Dim) -> Dim | None:
+    if a == b:
+        return 1
+    (divisor_atoms, divisor), *others = _terms(b).items()
+    if others or divisor == 0:
+        return None
+    quotient = {}
+    for atoms, factor in _terms(a).items():
+        rest = collections.Counter(atoms)
+        rest.subtract(divisor_atoms)
+        if factor and (factor % divisor or any(count < 0 for count in rest.values())):
+            return None
+        quotient[tuple(rest.elements())] = factor // divisor
+    return _from_terms(quotient)
+
+
+def _floordiv(a: Dim, b: Dim) -> Dim:
+    if (quotient := _exact_quotient(a, b)) is not None:
+        return quotient
+    if isinstance(b, int) and b > 0:
+        # Taking whole multiples out leaves a numerator that is seldom negative: one Div is enough.
+        whole = {atoms: n // b for atoms, n in _terms(a).items() if not atoms or n % b == 0}
+        outside = _from_terms(whole)
+        rest = a - outside * b
+        return outside + (rest // b if isinstance(rest, int) else of(Derived("floordiv", rest, b)))
+    return of(Derived("floordiv", a, b))
+
+
+def _mod(a: Dim, b: Dim) -> Dim:
+    return 0 if _exact_quotient(a, b) is not None else of(Derived("mod", a, b))

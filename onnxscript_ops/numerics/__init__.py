@@ -1,0 +1,1 @@
+"""Series, approximations and factorizations that several operators share."""

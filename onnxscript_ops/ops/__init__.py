@@ -1,0 +1,1 @@
+"""The translations, one module for each family. Every module here is loaded by the registry."""

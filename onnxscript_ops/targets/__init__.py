@@ -1,0 +1,36 @@
+"""The runtimes that a graph can be written for. A target is a table of data."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pkgutil
+
+from onnxscript_ops.targets import ways_round
+from onnxscript_ops.targets.lowering import Target
+from onnxscript_ops.targets.tables import Kernels, faults
+
+OLDEST_OPSET = 14
+DEFAULT_OPSET = 20
+DEFAULT_TARGET = "onnxruntime"
+
+#: Name: (newest opset, table of kernels, tables of faults).
+TARGETS: dict[str, tuple[int, str | None, tuple[str, ...]]] = {
+    "onnxruntime": (28, "onnxruntime.kernels.txt", ("onnxruntime.faults.txt",)),
+    "onnxruntime-1.20": (
+        21,
+        "onnxruntime-1.20.kernels.txt",
+        ("onnxruntime.faults.txt", "onnxruntime-1.20.faults.txt"),
+    ),
+    "onnx": (28, None, ()),
+}
+
+
+@functools.cache
+def find(name: str) -> Target:
+    if name not in TARGETS:
+        raise ValueError(f"target must be one of {', '.join(map(repr, TARGETS))}, not {name!r}")
+    for module in pkgutil.iter_modules(ways_round.__path__):
+        importlib.import_module(f"{ways_round.__name__}.{module.name}")
+    newest_opset, kernels, fault_tables = TARGETS[name]
+    return Target(name, newest_opset, Kernels(kernels) if kernels else None, faults(*fault_tables))

@@ -1,0 +1,61 @@
+"""Reads the tables in `data/`, which say what kernels a runtime has and which are faulty."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Iterator
+from importlib import resources
+
+import torch
+
+from onnxscript_ops.graph import dtypes
+from onnxscript_ops.graph.schemas import signature
+
+#: The CPU provider computes these in float32 by itself, and a GPU needs them to stay float16.
+_KEPT_IN_FLOAT16 = frozenset(
+    """Attention AveragePool BatchNormalization Conv ConvTranspose Einsum GRU Gemm GlobalAveragePool
+    LSTM MatMul MaxPool RNN Softmax""".split()
+)
+
+
+def _rows(file: str) -> Iterator[list[str]]:
+    text = (resources.files(__package__) / "data" / file).read_text(encoding="utf-8")
+    for line in text.splitlines():
+        if line.strip() and not line.startswith("#"):
+            yield [cell.strip() for cell in line.split("|")]
+
+
+def _dtypes(cell: str) -> frozenset[torch.dtype]:
+    return frozenset(getattr(torch, name) for name in cell.split())
+
+
+def faults(*files: str) -> frozenset[tuple[str, torch.dtype]]:
+    """Rows of `operator | dtypes, or * | what is wrong`."""
+    return frozenset(
+        (op_type, dtype)
+        for file in files
+        for op_type, types, *_ in _rows(file)
+        for dtype in (dtypes.FROM_ONNX.values() if types == "*" else _dtypes(types))
+    )
+
+
+class Kernels:
+    """Rows of `operator | first and last version | type variable | dtypes`."""
+
+    def __init__(self, file: str) -> None:
+        self._rows = collections.defaultdict(list)
+        for op_type, versions, variable, types in _rows(file):
+            first, last = map(int, versions.split())
+            self._rows[op_type].append((range(first, last + 1), variable, _dtypes(types)))
+        self.runs = functools.cache(self._runs)
+
+    def _runs(self, op_type: str, opset: int, variable: str, dtype: torch.dtype) -> bool:
+        known = signature(op_type, opset)
+        assert known is not None
+        if dtype == torch.float16 and op_type in _KEPT_IN_FLOAT16:
+            dtype = torch.float32
+        rows = [row for row in self._rows[op_type] if known.schema.since_version in row[0]]
+        listed = [types for _, name, types in rows if name == variable]
+        # A kernel leaves out the variables that it does not restrict.
+        return any(dtype in types for types in listed) if listed else bool(rows)

@@ -19,6 +19,7 @@ from onnxscript_ops.runtimes.tensors import ONNX_TYPES, TORCH_TYPES, from_bytes,
 from onnxscript_ops.runtimes.worker import Message
 
 Model = onnx.ModelProto | bytes | str | os.PathLike[str]
+_PRODUCTS = {"web": "onnxruntime-web", "reference": "onnx.reference"}
 _CPU_ALIASES = {"amd64": "x86_64", "aarch64": "arm64"}
 
 
@@ -32,8 +33,13 @@ class Platform:
     version: str
     provider: str  # CPU, CUDA, OpenVINO, WASM, ...
 
+    @property
+    def product(self) -> str:
+        """The name that people know it by, and its version."""
+        return f"{_PRODUCTS.get(self.runtime, self.runtime)} {self.version}"
+
     def __str__(self) -> str:
-        return f"{self.runtime} {self.version} ({self.provider}, {self.os} {self.cpu})"
+        return f"{self.product} ({self.provider}, {self.os} {self.cpu})"
 
 
 class Runtime:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import re
 
-import torch
-
 from onnxscript_ops.verify import provenance
 from onnxscript_ops.verify.blame import Verdict
 from onnxscript_ops.verify.graph import all_nodes
+from onnxscript_ops.verify.instrument import float16_values
 
 
 def advise(verdict: Verdict, symptom: str) -> str:
@@ -30,7 +29,7 @@ def advise(verdict: Verdict, symptom: str) -> str:
         )
     if on_cpu and symptom == "load" and not ours and "torch" in graph.proto.producer_name:
         return "Export with onnxscript_ops.export, which goes round kernels that the runtime lacks."
-    if on_cpu and not ours and "Cast" in op_types and _has_float16(verdict):
+    if on_cpu and not ours and "Cast" in op_types and float16_values(graph, verdict.piece):
         return (
             "The runtime computes float16 in float32, and drops the rounding next to a cast. "
             "onnxscript_ops.export keeps it, by writing Cast, operator, Cast."
@@ -38,9 +37,3 @@ def advise(verdict: Verdict, symptom: str) -> str:
     if verdict.blame == "optimizer" and verdict.witness is verdict.probe.runtime:
         return "Lower the session's graph optimization level, or send the runtime a reproducer."
     return "Use another version or provider, or send the runtime's maintainers a reproducer."
-
-
-def _has_float16(verdict: Verdict) -> bool:
-    values = verdict.probe.reference.values
-    names = (*verdict.piece.inputs, *verdict.probe.graph.made_by(verdict.piece))
-    return any(name in values and values[name].dtype == torch.float16 for name in names)

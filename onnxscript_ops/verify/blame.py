@@ -13,6 +13,7 @@ import tqdm
 from onnxscript_ops import runtimes
 from onnxscript_ops.verify.difference import worst
 from onnxscript_ops.verify.graph import Piece
+from onnxscript_ops.verify.instrument import instrument
 from onnxscript_ops.verify.probe import Probe
 from onnxscript_ops.verify.reference import RuntimeReference
 from onnxscript_ops.verify.search import Fault, Search
@@ -71,7 +72,7 @@ def assign(fault: Fault, probe: Probe, witnesses: Witnesses) -> Verdict:
         if difference is None:
             return _fewer_nodes(_without_optimizer(fault, probe, witness))
         if difference.symptom in ("values", "shape", "dtype"):
-            wrong_too.append(f"{witness.platform.runtime} {witness.platform.version}")
+            wrong_too.append(witness.platform.product)
     if _right_when_exposed(fault, probe):
         return Verdict("optimizer", _ALWAYS_ON, piece, probe)
     evidence = "No other runtime could run these nodes, so a kernel may be at fault instead."
@@ -102,7 +103,7 @@ def _right_when_exposed(fault: Fault, probe: Probe) -> bool:
     exposed = dataclasses.replace(piece, outputs=(*piece.outputs, *inner))
     values = probe.reference.values
     try:
-        path = graph.save(graph.model([exposed], values))
+        path = graph.save(instrument(graph.model([exposed], values), graph, exposed))
         session = probe.runtime.load(path, optimize=False, threads=probe.threads)
         results = session.run({name: values[name] for name in piece.inputs})
     except runtimes.RuntimeFailure:

@@ -21,7 +21,7 @@ def locate(
     settings: Settings,
     report: Report,
 ) -> None:
-    """Halve the graph until the shortest beginning that breaks down is left. Its end is at fault."""
+    """Halve the graph to the shortest beginning that breaks down. Its last node is at fault."""
     graph, runtime, feeds = reference.graph, reference.runtime, reference.feeds
     order = graph.cone(reference.outputs).nodes
 

@@ -39,7 +39,17 @@ def read_model(path: Path) -> onnx.ModelProto:
     return model
 
 
+def check_new_folder(folder: pathlib.Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} is in the way: a reproducer needs a new or empty folder.")
+    if not folder.absolute().parent.is_dir():
+        raise InputError(f"Cannot write {folder}: the folder above it does not exist.")
+
+
 def write_text(path: Path, text: str) -> None:
+    if os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path):
+        pathlib.Path(path).write_text(text, encoding="utf-8")  # a pipe or a device stays one
+        return
     with staged(path) as draft:
         draft.write_text(text, encoding="utf-8")
 
@@ -47,7 +57,7 @@ def write_text(path: Path, text: str) -> None:
 @contextlib.contextmanager
 def staged(path: Path) -> Iterator[pathlib.Path]:
     """A place to write a file or folder, which takes the place of `path` only if all goes well."""
-    path = pathlib.Path(path).absolute()
+    path = pathlib.Path(path).resolve()
     try:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".draft-") as folder:
             draft = pathlib.Path(folder, path.name)

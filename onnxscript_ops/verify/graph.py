@@ -22,7 +22,6 @@ import torch
 from onnxscript_ops.runtimes.tensors import ONNX_TYPES, TORCH_TYPES, from_bytes
 
 Values = Mapping[str, torch.Tensor]
-NUDGE = "nudge/"
 _SMALL = 1024  # bytes. Shape inference reads small constants, so they stay in the model.
 
 
@@ -104,32 +103,20 @@ class Graph:
     def made_by(self, piece: Piece) -> list[str]:
         return [name for index in piece.nodes for name in self.nodes[index].output if name]
 
-    def model(
-        self, pieces: Sequence[Piece], values: Values, nudged: Container[str] = ()
-    ) -> onnx.ModelProto:
-        """The pieces side by side in one model, sharing nothing but inputs and weights.
-
-        Each value in `nudged` has a further input, NUDGE + its name, added to it.
-        """
+    def model(self, pieces: Sequence[Piece], values: Values) -> onnx.ModelProto:
+        """The pieces side by side in one model, sharing nothing but inputs and weights."""
         graph = onnx.GraphProto(name="pieces")
         fed = dict.fromkeys(name for piece in pieces for name in piece.inputs)
         graph.input.extend(self._input(name, values[name]) for name in fed)
         stored: dict[str, None] = {}
         for number, piece in enumerate(pieces):
-            # A fed value keeps its name, so the piece that computes it needs another.
-            names = {name: f"{number}/{name}" for name in self.made_by(piece)}
+            names = {name: local_name(number, name) for name in self.made_by(piece)}
             for index in piece.nodes:
                 node = graph.node.add()
                 node.CopyFrom(self.nodes[index])
                 node.ClearField("metadata_props")
                 node.name = f"{number}/{index}/{node.name}"
                 rename(node, names)
-                for position, name in enumerate(self.nodes[index].output):
-                    if name in nudged:
-                        node.output[position] = calm = f"calm/{names[name]}"
-                        add = onnx.helper.make_node("Add", [calm, NUDGE + name], [names[name]])
-                        graph.node.append(add)
-                        graph.input.append(value_info(NUDGE + name, values[name]))
                 stored.update(dict.fromkeys(self.reads[index]))
             for position, name in enumerate(piece.outputs):
                 output = names.get(name, f"{number}/{position}/{name}")
@@ -177,6 +164,11 @@ class Graph:
             used += found
             pending += [function.node for function in found]
         return used
+
+
+def local_name(number: int, name: str) -> str:
+    """A fed value keeps its name, so the piece that computes it needs another."""
+    return f"{number}/{name}"
 
 
 def value_info(name: str, tensor: torch.Tensor) -> onnx.ValueInfoProto:

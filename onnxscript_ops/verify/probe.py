@@ -130,7 +130,7 @@ class Probe:
 
 
 def _within(error: Difference, noise: Difference) -> bool:
-    """On average, which catches a small error everywhere, and at worst, which catches a rare one."""
+    """On average, to catch a small error everywhere, and at worst, to catch a rare one."""
     if noise.symptom not in ("", "values"):
         return False
     return error.mean <= _MARGIN * noise.mean and error.relative <= 2 * _MARGIN * noise.relative

@@ -12,11 +12,12 @@ from typing import NamedTuple
 import onnx
 import torch
 
+from onnxscript_ops.verify import regions
 from onnxscript_ops.verify.graph import Graph
 
 _STOCK = "pkg.torch.onnx."
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
-_OURS_LINK = re.compile(r"(\d+)=(\w+)(?::(\d+))?(?:\.(real|imag))?")
+_OURS_LINK = re.compile(r"(\d+)=([\w/]+)(?::(\d+))?(?:\.(real|imag))?")
 _STOCK_LINK = re.compile(r"(.+)__(\d+)")
 
 
@@ -53,7 +54,8 @@ def of_onnx_node(node: onnx.NodeProto) -> Origin | None:
 
 def of_fx_node(node: torch.fx.Node) -> Origin:
     while node.target is operator.getitem:
-        node = node.all_input_nodes[0]
+        source, item = node.args
+        node = source.args[item] if source.target is regions.results_of_region else source
     scopes = list((node.meta.get("nn_module_stack") or {}).values())
     named = isinstance(node.target, str) or hasattr(node.target, "overloadpacket")
     return Origin(
@@ -74,13 +76,13 @@ def is_stock(graph: Graph) -> bool:
 
 def describes(graph: Graph, fx_nodes: dict[str, torch.fx.Node]) -> bool:
     """Whether the notes speak of this FX graph. Another's `add_3` is another addition."""
-    origins = [origin for node in graph.nodes if (origin := of_onnx_node(node)) and origin.fx_node]
-    if not origins or not all(origin.fx_node in fx_nodes for origin in origins):
-        return False
-    return is_ours(graph) or all(
-        origin.op == str(fx_nodes[origin.fx_node].target)
+    if is_ours(graph):  # nodes that hold no result may be from inside a branch or a loop
+        return all(link.node in fx_nodes for _, link in _our_links(graph))
+    origins = [origin for node in graph.nodes if (origin := of_onnx_node(node))]
+    return bool(origins) and all(
+        origin.fx_node in fx_nodes
+        and (origin.op == str(fx_nodes[origin.fx_node].target) or "aten." not in origin.op)
         for origin in origins
-        if origin.op.startswith("aten.")
     )
 
 

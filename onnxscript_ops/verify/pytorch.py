@@ -16,6 +16,7 @@ from onnxscript_ops.verify.errors import InputError, one_line
 from onnxscript_ops.verify.graph import Graph, Piece, Values
 from onnxscript_ops.verify.provenance import Link, Origin
 from onnxscript_ops.verify.reference import TRIALS, Reference
+from onnxscript_ops.verify.regions import results_of_region
 from onnxscript_ops.verify.replay import Hook, Replay, is_alias, map_tensors
 
 _SYMBOLIC = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -125,7 +126,8 @@ class TorchReference(Reference):
         return super().origin(index)
 
     def origins(self, piece: Piece) -> list[Origin]:
-        return [provenance.of_fx_node(n) for n in self.calls(piece) if n.op == "call_function"]
+        calls = [node for node in self.calls(piece) if node.op == "call_function"]
+        return [provenance.of_fx_node(n) for n in calls if n.target is not results_of_region]
 
     def _node(self, link: Link) -> Node:
         return self.replay.nodes[link.node]

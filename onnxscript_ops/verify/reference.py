@@ -12,7 +12,8 @@ import torch
 from onnxscript_ops import runtimes
 from onnxscript_ops.verify import provenance
 from onnxscript_ops.verify.difference import jitter
-from onnxscript_ops.verify.graph import NUDGE, Graph, Piece, Values, all_nodes
+from onnxscript_ops.verify.graph import Graph, Piece, Values, all_nodes
+from onnxscript_ops.verify.instrument import NUDGE, instrument
 from onnxscript_ops.verify.provenance import Origin
 
 TRIALS = 4
@@ -67,11 +68,8 @@ class RuntimeReference(Reference):
 
     @functools.cached_property
     def expected(self) -> list[torch.Tensor]:  # type: ignore[override]
-        # ONNX Runtime skips float16 rounding even unoptimized, unless each value is an output.
-        types = (self.graph.types.get(name) for name in self.graph.made_by(self._whole))
-        if any(t and t.tensor_type.elem_type == onnx.TensorProto.FLOAT16 for t in types):
-            return [self.values[name] for name in self.outputs]
-        return self._load(self._whole, self.feeds).run(self._fed(self._whole, self.feeds))
+        session = self._load(self._whole, self.feeds)
+        return session.run(self._fed(self._whole, self.feeds))[: len(self.outputs)]
 
     @functools.cached_property
     def values(self) -> Values:
@@ -93,22 +91,30 @@ class RuntimeReference(Reference):
         made = {name: self.values.get(name) for name in self.graph.made_by(piece)}
         inner = {n: v for n, v in made.items() if v is not None and v.dtype in addable}
         fed = self._fed(piece, self.values)
+        calm = {name: torch.zeros_like(_summable(value)) for name, value in inner.items()}
+
+        def nudge(name: str, trial: int) -> torch.Tensor:
+            moved = jitter(inner[name], roughness.get(name, 0), trial)
+            return _summable(moved - inner[name]).nan_to_num(0)
+
         try:
-            session = self._load(piece, self.values, inner)
-            yield session.run(fed | {NUDGE + n: torch.zeros_like(v) for n, v in inner.items()})
+            session = self._load(piece, self.values, calm)
+            yield session.run(fed | {NUDGE + name: zeros for name, zeros in calm.items()})
             for trial in range(TRIALS):
-                nudges = {
-                    NUDGE + name: (jitter(v, roughness.get(name, 0), trial) - v).nan_to_num(0)
-                    for name, v in inner.items()
-                }
+                nudges = {NUDGE + name: nudge(name, trial) for name in inner}
                 yield session.run({n: jitter(v, 0, trial) for n, v in fed.items()} | nudges)
         except runtimes.RuntimeFailure:
             return  # with no trials, nothing is put down to rounding
 
-    def _load(self, piece: Piece, values: Values, nudged: Values | None = None) -> runtimes.Session:
-        model = self.graph.model([piece], values, nudged or ())
+    def _load(self, piece: Piece, values: Values, nudges: Values | None = None) -> runtimes.Session:
+        model = instrument(self.graph.model([piece], values), self.graph, piece, nudges)
         return self.runtime.load(self.graph.save(model), optimize=False)
 
     @staticmethod
     def _fed(piece: Piece, values: Values) -> dict[str, torch.Tensor]:
         return {name: values[name] for name in piece.inputs}
+
+
+def _summable(tensor: torch.Tensor) -> torch.Tensor:
+    """A float16 value is nudged while it is float32."""
+    return tensor.float() if tensor.dtype == torch.float16 else tensor

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
+from onnxscript_ops.verify import regions
 from onnxscript_ops.verify.difference import describe
 from onnxscript_ops.verify.errors import InputError
 
@@ -20,9 +22,10 @@ _UNINITIALIZED = ("aten.empty", "aten.new_empty")
 class Replay:
     def __init__(self, program: torch.export.ExportedProgram) -> None:
         self.program = program
-        self.nodes = {node.name: node for node in program.graph.nodes}
+        self.graph = regions.inlined(program.graph_module)
+        self.nodes = {node.name: node for node in self.graph.nodes}
         signature = program.graph_signature
-        placeholders = [node for node in program.graph.nodes if node.op == "placeholder"]
+        placeholders = [node for node in self.graph.nodes if node.op == "placeholder"]
         stored = {**program.state_dict, **program.constants}
         self.inputs: list[Node] = []
         self.stored: dict[Node, Any] = {}
@@ -34,12 +37,12 @@ class Replay:
                 self.stored[node] = stored.get(spec.target)  # type: ignore[arg-type]
             if spec.kind == InputKind.PARAMETER:
                 self._parameters.add(node)
-        results = zip(program.graph.output_node().args[0], signature.output_specs)
+        results = zip(self.graph.output_node().args[0], signature.output_specs)
         self.outputs = [node for node, spec in results if spec.kind == OutputKind.USER_OUTPUT]
         self.random: set[Node] = set()  # known after a run
         graphs = [m.graph for m in program.graph_module.modules() if hasattr(m, "graph")]
         self._mutates = any(_written(node) for graph in graphs for node in graph.nodes)
-        for node in program.graph.nodes:
+        for node in self.graph.nodes:
             self._parameters.difference_update(_base(target) for target in _written(node))
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -114,7 +117,9 @@ class Replay:
         # The tag is not enough: attention has it, and draws nothing without dropout.
         tags = getattr(node.target, "tags", [torch.Tag.nondeterministic_seeded])
         before = torch.get_rng_state() if torch.Tag.nondeterministic_seeded in tags else None
-        result = interpreter.run_node(node)
+        autocast = node.meta.get(regions.AUTOCAST)
+        with torch.autocast(*autocast) if autocast else contextlib.nullcontext():
+            result = interpreter.run_node(node)
         drew = before is not None and not torch.equal(before, torch.get_rng_state())
         if drew or str(node.target).startswith(_UNINITIALIZED):
             self.random.add(node)
@@ -131,7 +136,7 @@ def is_alias(node: Node) -> bool:
     """Whether the result may share memory with the first argument."""
     schema = getattr(node.target, "_schema", None)
     aliases = schema is not None and any(result.alias_info for result in schema.returns)
-    return aliases or node.target is operator.getitem
+    return aliases or node.target in (operator.getitem, regions.results_of_region)
 
 
 def _base(node: Node) -> Node:

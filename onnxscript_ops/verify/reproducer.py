@@ -21,6 +21,7 @@ from onnxscript_ops.verify.blame import Verdict
 from onnxscript_ops.verify.difference import measure
 from onnxscript_ops.verify.errors import InputError
 from onnxscript_ops.verify.graph import all_nodes, all_tensors, rename, subgraphs, value_info
+from onnxscript_ops.verify.instrument import instrument
 from onnxscript_ops.verify.standins import StandIns
 
 if TYPE_CHECKING:
@@ -30,8 +31,7 @@ Tensors = dict[str, torch.Tensor]
 
 
 def write(culprit: Culprit, folder: pathlib.Path, weights: bool) -> pathlib.Path:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} is in the way: a reproducer needs a new or empty folder.")
+    files.check_new_folder(folder)
     verdict = culprit._verdict
     assert verdict is not None
     probe, piece = verdict.probe, verdict.piece
@@ -85,15 +85,9 @@ def _expected_anew(
         return results
     if verdict.witness is None:
         raise _needs_weights("The exporter has merged weights, which PyTorch cannot follow")
-    exposed = onnx.ModelProto()
-    exposed.CopyFrom(model)
-    prefix = "" if verdict.whole_file else "0/"
-    graph, asked = verdict.probe.graph, {value.name for value in model.graph.output}
-    for name in graph.made_by(verdict.piece):  # as the baseline was run
-        if graph.is_tensor(name) and prefix + name not in asked:
-            exposed.graph.output.add(name=prefix + name)
+    strict = instrument(model, verdict.probe.graph, verdict.piece)
     try:
-        return verdict.witness.load(exposed, optimize=False).run(feeds)[: len(model.graph.output)]
+        return verdict.witness.load(strict, optimize=False).run(feeds)[: len(model.graph.output)]
     except runtimes.RuntimeFailure:
         raise _needs_weights("The nodes do not run with random weights") from None
 
@@ -127,7 +121,7 @@ def _declare_outputs(
 
 
 def _anonymize(model: onnx.ModelProto, feeds: Tensors) -> Tensors:
-    """Names and notes tell of the user's modules and files. Returns the feeds by their new names."""
+    """Names and notes tell of the user's modules and files. Returns the feeds, renamed."""
     graph = model.graph
     names = {
         n: f"value_{i}" for i, n in enumerate(o for node in graph.node for o in node.output) if n

@@ -67,7 +67,7 @@ class StandIns:
         return results if len(used) == len(self._drawn) else None
 
     def _torch_weights(self) -> list[Any] | None:
-        """The program's stored tensors that the piece depends on. None where there is no program."""
+        """The program's stored tensors that the piece depends on. None without a program."""
         reference = self._verdict.probe.reference
         if not isinstance(reference, TorchReference):
             return None

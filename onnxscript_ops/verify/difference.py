@@ -43,12 +43,13 @@ class Tolerance:
     def explicit(self) -> bool:
         return self.rtol is not None or self.atol is not None
 
-    def bounds(self, expected: torch.Tensor) -> tuple[float, float]:
-        """(rtol, atol) for this tensor."""
+    def bounds(self, expected: torch.Tensor, typical: float | None = None) -> tuple[float, float]:
+        """(rtol, atol) for this tensor, whose typical magnitude may be known already."""
         if not expected.is_floating_point():
             return 0.0, 0.0
         rtol = _RELATIVE_TOLERANCE.get(expected.dtype, 0.0) if self.rtol is None else self.rtol
-        return rtol, rtol * typical_magnitude(expected) if self.atol is None else self.atol
+        typical = typical_magnitude(expected) if typical is None else typical
+        return rtol, rtol * typical if self.atol is None else self.atol
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,6 +89,9 @@ def describe(tensor: torch.Tensor) -> str:
 def typical_magnitude(tensor: torch.Tensor) -> float:
     """The root mean square, leaving out NaN, infinity and the extremes that stand in for it."""
     limit = torch.finfo(tensor.dtype).max / 2 if tensor.is_floating_point() else math.inf
+    norm = torch.linalg.vector_norm(_wide(tensor)).item()
+    if 1e-12 < norm < limit:  # no square has overflowed, and none that matters has vanished
+        return norm / math.sqrt(tensor.numel())
     magnitude = _wide(tensor).abs()
     if magnitude.numel() and not magnitude.max() < limit:
         magnitude = magnitude[magnitude < limit]
@@ -112,33 +116,31 @@ def measure(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) 
     floating = expected.is_floating_point()
     if torch.equal(got, want) if floating else torch.equal(actual, expected):
         return Difference()
-    error, size = (got - want).abs(), want.abs()
+    error, size = (got - want).abs_(), want.abs()
     if not floating:  # int64 has more digits than float64
         error = error.maximum((actual != expected).flatten())
     elif not error.max().isfinite():
         same = (got == want) | (got.isnan() & want.isnan())
         error = error.nan_to_num(math.inf, math.inf).masked_fill(same, 0)
         size = size.nan_to_num(0, 0)
-    rtol, atol = tolerance.bounds(expected)
-    wrong = error > size * rtol + atol
-    relative = error / (size + (typical_magnitude(expected) or 1.0))
-    absolute, count = error.max().item(), int(wrong.count_nonzero())
+    typical = typical_magnitude(expected)
+    rtol, atol = tolerance.bounds(expected, typical)
+    absolute = error.max().item()
+    relative = error / (size + (typical or 1.0))
+    wrong = error > size.mul_(rtol).add_(atol) if absolute > atol else None
+    count = 0 if wrong is None else int(wrong.count_nonzero())
     detail = f"off by {absolute:.2g} at most"
-    if count:
+    if wrong is not None and count:
         at = int((relative.clamp(min=1e-30) * wrong).argmax())
         place = [int(i) for i in torch.unravel_index(torch.tensor(at), expected.shape or (1,))]
         values = [tensor.flatten()[at].item() for tensor in (actual, expected)]
         found, wanted = (f"{v:.{_digits(expected)}g}" if floating else v for v in values)
         detail = f"{count} of {len(want)} elements differ: {found} at {place}, expected {wanted}"
-    capped = relative.clamp(max=1)
-    return Difference(
-        "values" if count else "",
-        detail,
-        absolute,
-        relative.max().item(),
-        capped.mean().item(),
-        capped.square().mean().sqrt().item(),
-    )
+    largest = relative.max().item()
+    capped = relative.clamp_(max=1)
+    rms = torch.linalg.vector_norm(capped).item() / math.sqrt(len(want))
+    symptom = "values" if count else ""
+    return Difference(symptom, detail, absolute, largest, capped.mean().item(), rms)
 
 
 def jitter(tensor: torch.Tensor, roughness: float, trial: int) -> torch.Tensor:

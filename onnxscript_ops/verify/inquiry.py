@@ -95,10 +95,10 @@ class Inquiry(contextlib.ExitStack):
         random = any(d.detail.startswith("random") for d in run.outputs.values())
         if random:
             self.note("The model is random: each operator after the draw was checked on one draw.")
-        if run.agrees and not random and not self.settings.thorough:
+        if (run.agrees or self._drifts_alike(run)) and not (random or self.settings.thorough):
             return
         search = Search(probe, self._progress)
-        faults = search.faults()
+        faults = search.faults(harmless_too=self.settings.thorough)
         if not (faults or run.agrees or search.rounding):
             faults = self._only_in_the_whole(probe, search, run)
         first = not self._found
@@ -119,6 +119,11 @@ class Inquiry(contextlib.ExitStack):
     def note(self, text: str) -> None:
         if text not in self.report.notes:
             self.report.notes.append(text)
+
+    def _drifts_alike(self, run: Run) -> bool:
+        """No further off than at another size, where that was shown to be rounding."""
+        drift, error = self.report.drift, worst(list(run.outputs.values()))
+        return drift is not None and error.relative <= 2 * drift.error.relative < 0.01
 
     def _deployed(self, graph: Graph, feeds: Values, outputs: Sequence[str]) -> Outcome:
         if self._session is None:
@@ -264,7 +269,8 @@ def _trace(search: Search, faults: Sequence[Fault]) -> list[Point]:
     for step in probe.steps:
         origin = _step_origin(probe, step)
         errors = [accumulated[name].relative for name in step.outputs if name in accumulated]
-        own, number = search.own_error[step].relative, culprit.get(step.outputs)
+        number = culprit.get(step.outputs)
+        own = (search.own_error[step] if number is None else faults[number].difference).relative
         points.append(Point(origin.op, origin.module, own, max(errors, default=None), number))
     return points
 

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from onnxscript_ops.runtimes.tensors import TORCH_TYPES
 from onnxscript_ops.verify import provenance
-from onnxscript_ops.verify.difference import jitter
+from onnxscript_ops.verify.difference import describe, jitter
 from onnxscript_ops.verify.errors import InputError, one_line
 from onnxscript_ops.verify.graph import Graph, Piece, Values
 from onnxscript_ops.verify.provenance import Link, Origin
@@ -30,6 +30,8 @@ class TorchReference(Reference):
         passed = dict(zip(replay.inputs, arguments))
         inputs = _pair(graph.inputs, replay.inputs, "inputs")
         self.feeds = {name: self._as_onnx(name, passed[node]) for name, node in inputs}
+        for name, node in inputs:
+            self._check_same_input(name, _traced(node))
         try:
             results = replay.run(arguments)
         except Exception as error:
@@ -128,6 +130,21 @@ class TorchReference(Reference):
     def origins(self, piece: Piece) -> list[Origin]:
         calls = [node for node in self.calls(piece) if node.op == "call_function"]
         return [provenance.of_fx_node(n) for n in calls if n.target is not results_of_region]
+
+    def _check_same_input(self, name: str, traced: Any) -> None:
+        """A size that only the program has dynamic is left for the run to find: that is a fault."""
+        declared, fed = self.graph.declared[name].tensor_type, self.feeds[name]
+        dims = declared.shape.dim
+        fits = not declared.HasField("shape") or len(dims) == fed.dim()
+        for dim, size in zip(dims, getattr(traced, "shape", ())):
+            fits &= not (
+                dim.HasField("dim_value") and isinstance(size, int) and dim.dim_value != size
+            )
+        if not fits or TORCH_TYPES.get(declared.elem_type) != fed.dtype:
+            raise InputError(
+                f"The ONNX model's input {name!r} does not take the PyTorch program's "
+                f"{describe(fed)}, so they are not the same model."
+            )
 
     def _node(self, link: Link) -> Node:
         return self.replay.nodes[link.node]

@@ -14,7 +14,7 @@ import torch
 from torch.export import ExportedProgram
 
 from onnxscript_ops.verify import feeds, files
-from onnxscript_ops.verify.errors import InputError, one_line
+from onnxscript_ops.verify.errors import InputError
 from onnxscript_ops.verify.replay import Replay
 
 
@@ -31,9 +31,9 @@ def read_program(path: files.Path) -> ExportedProgram:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except Exception as error:
-        # PyTorch reports the failure of its fallback for old files; the first cause says more.
-        cause = one_line(error.__cause__ or error.__context__ or error)
-        raise InputError(f"{path} is not a program that this PyTorch can load: {cause}.") from None
+        raise InputError(
+            f"{path} is truncated, or is not a program that PyTorch {torch.__version__} can load."
+        ) from error
 
 
 def pair(program: ExportedProgram, path: files.Path) -> torch.onnx.ONNXProgram:
@@ -52,8 +52,8 @@ def pair(program: ExportedProgram, path: files.Path) -> torch.onnx.ONNXProgram:
 
 def arguments(program: ExportedProgram, path: files.Path) -> tuple[Any, Any]:
     """(args, kwargs) with the tensors in a file, and the traced values for all else."""
-    inputs = Replay(program).inputs
-    traced = {node.name: node.meta.get("val") for node in inputs}
+    replay = Replay(program)
+    traced = {node.name: node.meta.get("val") for node in replay.inputs}
     kinds = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
     given = feeds.by_name(
         path, [name for name, value in traced.items() if isinstance(value, kinds)]
@@ -62,7 +62,9 @@ def arguments(program: ExportedProgram, path: files.Path) -> tuple[Any, Any]:
         if not isinstance(traced[name], torch.Tensor) and tensor.numel() != 1:
             raise InputError(f"Input {name!r} must be one number, not {tensor.numel()}.")
         traced[name] = tensor if isinstance(traced[name], torch.Tensor) else tensor.item()
-    return program.call_spec.in_spec.unflatten(list(traced.values()))
+    args, kwargs = program.call_spec.in_spec.unflatten(list(traced.values()))
+    replay.flatten(args, kwargs)  # a wrong one is refused now, not after a long export
+    return args, kwargs
 
 
 @contextlib.contextmanager

@@ -37,8 +37,11 @@ class Search:
         self.rounding = False  # whether what no fault explains was shown to be rounding
         self._remaining = [s for s in probe.steps if not probe.reference.is_random(s)]
 
-    def faults(self) -> list[Fault]:
+    def faults(self, harmless_too: bool = True) -> list[Fault]:
         found = self.scan()
+        slight = [] if harmless_too else [fault for fault in found if self._is_slight(fault)]
+        if slight and self._harmless([step for fault in slight for step in fault.steps]):
+            return [fault for fault in found if fault not in slight]
         while self._remaining and (more := self._among_several()):
             found += more
         return sorted(found, key=lambda fault: fault.piece.nodes[-1:])
@@ -56,6 +59,17 @@ class Search:
                 found.append(self._take([step], step, difference))
             self._progress.update()
         return self._independent(found)
+
+    def _is_slight(self, fault: Fault) -> bool:
+        """Just over the tolerance, as a fast but sound algorithm can be."""
+        probe = self.probe
+        rtol, _ = probe.tolerance.bounds(probe.reference.values[fault.piece.outputs[0]])
+        return fault.difference.relative < 10 * rtol
+
+    def _harmless(self, steps: list[Piece]) -> bool:
+        """Whether the rest of the graph agrees, up to rounding, with these steps left in."""
+        self.rounding = self.probe.test(self.probe.join(self._remaining + steps), True) is None
+        return self.rounding
 
     def _among_several(self) -> list[Fault]:
         probe, rest = self.probe, self.probe.join(self._remaining)

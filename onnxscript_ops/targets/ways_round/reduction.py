@@ -1,0 +1,106 @@
+"""Sums that neither drift nor round integers, and products where the kernel is missing or wrong."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any
+
+import torch
+
+from onnxscript_ops.graph import (
+    HALVES,
+    Tensor,
+    axes_of,
+    full,
+    isfinite,
+    kernel,
+    op,
+    reshape,
+    where,
+)
+from onnxscript_ops.numerics.folding import as_rows, count_over, fold, reduced_shape, scan
+from onnxscript_ops.targets.lowering import way_round
+
+#: The most terms that the float32 kernels may add up. Equal terms are the worst case, and are then
+#: off by 4e-5. Along the last axes, the kernel keeps several partial sums and so drifts later.
+_MOST_TERMS = 4096
+_MOST_CONTIGUOUS_TERMS = 32768
+
+
+def _axes(x: Tensor, axes: Tensor | list[int] | None) -> list[int]:
+    if isinstance(axes, Tensor):
+        return axes_of([operator.index(axis) for axis in axes.entries or ()], x.ndim)
+    return axes_of(axes, x.ndim)
+
+
+def _is_plain(axes: Tensor | list[int] | None, noop_with_empty_axes: int) -> bool:
+    """Whether the axes are known now, and an empty list of them means all."""
+    return not noop_with_empty_axes and (not isinstance(axes, Tensor) or axes.value is not None)
+
+
+def _raw(op_type: str, x: Tensor, axes: list[int], keepdims: int) -> Tensor:
+    shape = reduced_shape(x.shape, axes, bool(keepdims))
+    return kernel(op_type, x, axes, keepdims=keepdims, shape=shape)
+
+
+def _stays_accurate(x: Tensor, axes: list[int]) -> bool:
+    count = count_over(x, axes)
+    contiguous = axes == list(range(x.ndim - len(axes), x.ndim))
+    return isinstance(count, int) and count <= (
+        _MOST_CONTIGUOUS_TERMS if contiguous else _MOST_TERMS
+    )
+
+
+def _without_drift(
+    op_type: str, x: Tensor, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Tensor:
+    """A long or dynamic sum is finished in float64, after its short last axes in float32."""
+    if not _is_plain(axes, noop_with_empty_axes):
+        return NotImplemented
+    axes, dtype, x = _axes(x, axes), x.dtype, x.to(torch.float32)
+    if _stays_accurate(x, axes):
+        return _raw(op_type, x, axes, keepdims).to(dtype)
+    tails = (axes[start:] for start in range(1, len(axes)))
+    if short := next((tail for tail in tails if _stays_accurate(x, tail)), None):
+        x = _raw(op_type, x, short, 1)
+    return _raw(op_type, x.to(torch.float64), axes, keepdims).to(dtype)
+
+
+for _op_type in ("ReduceSum", "ReduceMean"):
+    way_round(_op_type, torch.float32, *HALVES)(functools.partial(_without_drift, _op_type))
+
+
+@way_round("ReduceSum", torch.int64)
+def integer_sum(
+    x: Tensor, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Tensor:
+    """The product with a column of ones, since MatMul does its arithmetic in integers."""
+    if not _is_plain(axes, noop_with_empty_axes):
+        return NotImplemented
+    axes = _axes(x, axes)
+    if (source := x.made_by("Cast")) and source[0].dtype == torch.bool:
+        return _raw("ReduceSum", x, axes, keepdims)  # a count is far below 2 ** 53
+    rows = as_rows(x, axes)
+    sums = rows @ full([rows.shape[1], 1], 1, torch.int64)
+    return reshape(sums, reduced_shape(x.shape, axes, bool(keepdims)))
+
+
+@way_round("ReduceProd", torch.int64)
+def integer_product(
+    x: Tensor, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Tensor:
+    if not _is_plain(axes, noop_with_empty_axes):
+        return NotImplemented
+    return fold(operator.mul, 1, x, _axes(x, axes), bool(keepdims))
+
+
+@way_round("CumProd")
+def running_product(x: Tensor, axis: Tensor, exclusive: int = 0, reverse: int = 0) -> Tensor:
+    if exclusive or reverse or axis.literal is None:
+        return NotImplemented
+    if x.is_float:
+        # The scan multiplies later factors first. Were they to overflow, a zero would become NaN.
+        after_zero = op.CumSum((x == 0).to(torch.int32), axis) > 0
+        x = where(after_zero & isfinite(x), op.Clip(x, -1, 1), x)
+    return scan(lambda earlier, later: [earlier * later], [x], axis.literal)[0]

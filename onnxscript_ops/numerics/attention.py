@@ -1,0 +1,224 @@
+"""softmax(q kᵀ · scale + mask) v, with grouped heads and with rows that see no key."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from onnxscript_ops.graph import (
+    Dim,
+    Scalar,
+    Tensor,
+    arange,
+    constant,
+    expand,
+    full,
+    is_static,
+    native,
+    op,
+    product,
+    reduce_any,
+    reduce_max,
+    reshape,
+    unsqueeze,
+    where,
+    wide,
+)
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """A half type stays where the target multiplies in it. Otherwise scores need no rounding."""
+    return dtype if native("MatMul", dtype) else wide(dtype)
+
+
+def default_scale(q: Tensor) -> Scalar:
+    width = q.shape[-1]
+    if isinstance(width, int):
+        return 1 / math.sqrt(width) if width else 1.0
+    return 1 / op.Sqrt(op.Max(constant(width, torch.float64), 1))
+
+
+def causal_mask(queries: Dim, keys: Dim, offset: Dim = 0) -> Tensor:
+    """True where a query may see a key: at its own position plus `offset`, or before."""
+    own = arange(queries) if offset == 0 else arange(queries) + offset
+    return own[:, None] >= arange(keys)
+
+
+def causal_bias(queries: Dim, keys: Dim, dtype: torch.dtype) -> Tensor:
+    return op.Trilu(full([queries, keys], -torch.inf, dtype), constant(1), upper=1)
+
+
+def as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """A mask as a term of the scores."""
+    return mask.to(dtype) if mask.is_float else where(mask, constant(0, dtype), -torch.inf)
+
+
+def unexpanded(mask: Tensor) -> Tensor:
+    """The mask before it was repeated for every head or query, since Add broadcasts anyway."""
+    while source := mask.made_by("Expand"):
+        mask = source[0]
+    return mask if mask.ndim else reshape(mask, [1])
+
+
+def unrepeated(x: Tensor) -> Tensor:
+    """Keys or values [..., head, position, width] before each head was repeated in a row."""
+    if x.ndim < 3:
+        return x
+    if (merged := x.made_by("Reshape")) and (grown := merged[0].made_by("Expand")):
+        copies, source = merged[0].shape, grown[0]
+        if (
+            len(copies) == x.ndim + 1
+            and (*copies[:-4], product(copies[-4:-2]), *copies[-2:]) == x.shape
+            and source.shape == (*copies[:-3], 1, *copies[-2:])
+        ):
+            return reshape(source, [*copies[:-3], *copies[-2:]])
+    if (taken := x.made_by("Gather")) and (x.attribute("axis") or 0) % x.ndim == x.ndim - 3:
+        source, index = taken[0], taken[1].value
+        heads = source.shape[-3] if source.ndim == x.ndim else None
+        if index is not None and isinstance(heads, int) and heads and len(index) >= heads:
+            if index.tolist() == [i for i in range(heads) for _ in range(len(index) // heads)]:
+                return source
+    return x
+
+
+def _shares_heads(rows: Tensor, x: Tensor) -> bool:
+    return rows.ndim >= 3 and x.ndim >= 3 and x.shape[-3] != rows.shape[-3]
+
+
+def _folded(rows: Tensor, heads: Dim) -> Tensor:
+    """The query heads that share a key head, one after another along the query axis."""
+    *batch, all_heads, length, width = rows.shape
+    return reshape(rows, [*batch, heads, all_heads // heads * length, width])
+
+
+def _unfolded(rows: Tensor, like: Tensor) -> Tensor:
+    return reshape(rows, [*rows.shape[:-3], *like.shape[-3:-1], rows.shape[-1]])
+
+
+def _product(q: Tensor, k: Tensor, scale: Scalar) -> Tensor:
+    if not isinstance(scale, Tensor) and scale == 1:
+        return q @ k.mT
+    scale = constant(scale, q.dtype)
+    if q.dtype == torch.float32:  # ONNX Runtime makes one node of Transpose, MatMul and Mul
+        return (q @ k.mT) * scale
+    # A half product could overflow before it is scaled. A scalar factor of a float64 product would
+    # be fused into a float32 attribute.
+    return (q * reshape(scale, [1, 1])) @ k.mT
+
+
+def scores(q: Tensor, k: Tensor, scale: Scalar, grouped: bool) -> Tensor:
+    if grouped and _shares_heads(q, k):
+        return _unfolded(_product(_folded(q, k.shape[-3]), k, scale), q)
+    return _product(q, k, scale)
+
+
+def weighted_sum(weights: Tensor, v: Tensor, grouped: bool) -> Tensor:
+    if grouped and _shares_heads(weights, v):
+        return _unfolded(_folded(weights, v.shape[-3]) @ v, weights)
+    return weights @ v
+
+
+def _may_hide_a_row(mask: Tensor) -> bool:
+    if mask.value is not None:
+        hidden = mask.value == -torch.inf if mask.is_float else ~mask.value
+        return bool(hidden.all(-1).any())
+    return not (mask.is_float and _never_minus_infinity(mask))
+
+
+def _never_minus_infinity(x: Tensor) -> bool:
+    if x.value is not None:
+        return not (x.value == -torch.inf).any()
+    if choices := x.made_by("Where"):
+        return all(map(_never_minus_infinity, choices[1:]))
+    source = x.made_by("Reshape") or x.made_by("Unsqueeze") or x.made_by("Expand")
+    return source is not None and _never_minus_infinity(source[0])
+
+
+def bias_and_guard(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """The term to add to the scores, and a function that zeroes the rows that see no key.
+
+    All but the guard's one node depends on the mask alone, and so is shared between layers.
+    """
+    mask = unexpanded(mask)
+    if not _may_hide_a_row(mask):
+        return as_bias(mask, dtype), lambda rows: rows
+    if mask.is_float:
+        blind = reduce_max(mask, -1, keepdim=True) == -torch.inf
+        return mask.to(dtype), lambda rows: where(blind, 0, rows)
+    # A blind row attends to everything, which keeps it finite: Mul is faster than Where.
+    sees = reduce_any(mask, -1, keepdim=True)
+    hidden = where(sees, constant(-torch.inf, dtype), 0)
+    return where(mask, 0, hidden), lambda rows: rows * sees.to(dtype)
+
+
+def _fits_one_node(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: Scalar) -> bool:
+    """Whether ONNX's Attention can say it, and its kernels are right.
+
+    They take a row of the lowest finite number for a hidden one, so a float mask is left out.
+    """
+    return (
+        native("Attention", q.dtype)
+        and q.dtype != torch.float64  # the scale is a float32 attribute
+        and q.ndim == k.ndim == v.ndim == 4
+        and q.shape[0] == k.shape[0] == v.shape[0]
+        and q.shape[1] == k.shape[1] == v.shape[1]
+        and is_static(q.shape[1], q.shape[3], v.shape[3])
+        and 0 not in (*q.shape, *k.shape, *v.shape)
+        and isinstance(scale, int | float)
+        and scale > 0
+        and (mask is None or not mask.is_float)
+    )
+
+
+def _one_node(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float
+) -> Tensor:
+    if mask is not None:  # the kernels do not broadcast it over queries or keys
+        mask = unexpanded(mask)
+        mask = expand(mask, [*mask.shape[:-2], q.shape[2], k.shape[2]])
+        mask = unsqueeze(mask, 0) if mask.ndim == 3 else mask
+    shape = [*q.shape[:3], v.shape[3]]
+    return op.Attention(q, k, v, mask, is_causal=int(causal), scale=scale, shape=shape)
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    *,
+    causal: bool = False,
+    scale: Scalar | None = None,
+    grouped: bool = False,
+    on_weights: Callable[[Tensor], Tensor] | None = None,
+) -> Tensor:
+    """A boolean mask is true where a key is seen; a float one is added to the scores."""
+    dtype, scale = working_dtype(q.dtype), default_scale(q) if scale is None else scale
+    if q.ndim >= 3 and q.shape[-3:-2] == k.shape[-3:-2] == v.shape[-3:-2]:
+        k, v, grouped = unrepeated(k), unrepeated(v), True
+    q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    if causal and mask is not None:
+        earlier = causal_mask(q.shape[-2], k.shape[-2])
+        mask, causal = where(earlier, mask, -torch.inf) if mask.is_float else mask & earlier, False
+    if on_weights is None and _fits_one_node(q, k, v, mask, scale):
+        return _one_node(q, k, v, mask, causal, scale)
+
+    if mask is not None:
+        bias, guard = bias_and_guard(mask, dtype)
+    else:
+        bias = causal_bias(q.shape[-2], k.shape[-2], dtype) if causal else None
+        guard = lambda rows: rows  # noqa: E731
+    # Folded heads can stay folded throughout if every head and query has the same mask.
+    same_mask = bias is None or all(size == 1 for size in bias.shape[-3:-1])
+    if grouped and same_mask and on_weights is None and _shares_heads(q, k):
+        if k.shape[-3:-2] == v.shape[-3:-2]:
+            weights = _softmax(_product(_folded(q, k.shape[-3]), k, scale), bias)
+            return _unfolded(guard(weights @ v), q)
+    weights = _softmax(scores(q, k, scale, grouped), bias)
+    return guard(weighted_sum(on_weights(weights) if on_weights else weights, v, grouped))
+
+
+def _softmax(scores: Tensor, bias: Tensor | None) -> Tensor:
+    return op.Softmax(scores if bias is None else scores + bias, axis=-1)

@@ -1,0 +1,143 @@
+"""Writing at indices. Repeated indices are combined rightly at every opset and on any threads."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+
+import torch
+
+from onnxscript_ops.graph import (
+    HALVES,
+    Complex,
+    Numeric,
+    Tensor,
+    arange,
+    broadcast,
+    cond,
+    constant,
+    expand,
+    flatten,
+    isnan,
+    loop,
+    op,
+    opset,
+    positions,
+    product,
+    reduce_any,
+    reduce_sum,
+    replaced,
+    reshape,
+    stack,
+    take,
+    take_along,
+    where,
+)
+from onnxscript_ops.numerics.gathering import true_positions
+
+_SINCE_OPSET = {"add": 16, "mul": 16, "max": 18, "min": 18}
+_COMBINE: dict[str, Callable[[Numeric, Numeric], Numeric]] = {
+    "add": operator.add,
+    "mul": operator.mul,
+    "max": lambda a, b: where(a > b, a, b),
+    "min": lambda a, b: where(a < b, a, b),
+}
+
+
+def scatter(
+    x: Numeric, index: Tensor, updates: Numeric, axis: int, reduction: str | None = None
+) -> Numeric:
+    """`torch.scatter`: one update for each element of the index, to whose shape they broadcast.
+
+    The reduction is None, "add", "mul", "max" or "min". The last two propagate NaN.
+    """
+    if 0 in index.shape:
+        return x
+    axis, updates = axis % x.ndim, expand(updates, index.shape)
+    if isinstance(x, Complex):
+        if reduction == "mul":
+            return _scatter_by_sorting(x, index, updates, axis, reduction)
+        return Complex(
+            scatter(x.real, index, updates.real, axis, reduction),
+            scatter(x.imag, index, updates.imag, axis, reduction),
+        )
+    if reduction is None:
+        return op.ScatterElements(x, index, updates, axis=axis)
+    if x.dtype == torch.bool or x.dtype in HALVES:
+        dtype = torch.float32
+        if x.dtype == torch.bool:
+            reduction = {"max": "add", "min": "mul"}.get(reduction, reduction)
+        return scatter(x.to(dtype), index, updates.to(dtype), axis, reduction).to(x.dtype)
+    if opset() < _SINCE_OPSET[reduction]:
+        result = _scatter_by_sorting(x, index, updates, axis, reduction)
+    else:
+        result = op.ScatterElements(x, index, updates, axis=axis, reduction=reduction)
+    if x.is_float and reduction in ("max", "min"):
+        return _with_nans(result, x, index, updates, axis)
+    return result
+
+
+def _with_nans(result: Tensor, x: Tensor, index: Tensor, updates: Tensor, axis: int) -> Tensor:
+    """ONNX does not say what max and min make of NaN. Two sums tell whether there can be any."""
+
+    def mended() -> Tensor:
+        counts = scatter(isnan(x), index, isnan(updates), axis, "add")
+        return where(counts, torch.nan, result)
+
+    return cond(isnan(reduce_sum(x) + reduce_sum(updates)), mended, lambda: result)
+
+
+def scatter_slices(
+    x: Numeric, index: Tensor, updates: Numeric, axis: int, reduction: str | None = None
+) -> Numeric:
+    """`index_copy` and its kin: a whole slice for each entry of an index of rank 1."""
+    axis %= x.ndim
+    shape = replaced(x.shape, axis, index.shape[0])
+    if 0 in shape:
+        return x
+    updates = expand(updates, shape)
+    if isinstance(x, Complex) and reduction != "mul":
+        return Complex(
+            scatter_slices(x.real, index, updates.real, axis, reduction),
+            scatter_slices(x.imag, index, updates.imag, axis, reduction),
+        )
+    if reduction is None and product(shape[axis + 1 :]) != 1:
+        leading = [positions(shape[: axis + 1], outer) for outer in range(axis)]
+        return op.ScatterND(x, stack(broadcast(*leading, index), -1), updates)
+    along_axis = reshape(index, [*index.shape] + [1] * (x.ndim - axis - 1))
+    return scatter(x, expand(along_axis, shape), updates, axis, reduction)
+
+
+def _scatter_by_sorting(
+    x: Numeric, index: Tensor, updates: Numeric, axis: int, reduction: str
+) -> Numeric:
+    """For a reduction that ScatterElements lacks: combine the updates to each element first."""
+    combine, flat = _COMBINE[reduction], flatten(x)
+    targets = flatten(take_along(reshape(arange(x.numel), x.shape), index, axis))
+    count = targets.shape[0]
+    targets, order = op.TopK(targets, [count], largest=0, outputs=2, shape=[count])
+    order.refine([count])
+    totals = _running_totals(targets, take(flatten(updates), order, 0), combine)
+    following = take(targets, (arange(count) + 1) % op.Max(constant(count), 1), 0)
+    last = true_positions((targets != following) | (arange(count) == count - 1))
+    targets = take(targets, last, 0)
+    combined = combine(take(flat, targets, 0), take(totals, last, 0))
+    return reshape(scatter(flat, targets, combined, 0), x.shape)
+
+
+def _running_totals(keys: Tensor, values: Numeric, combine: Callable[..., Numeric]) -> Numeric:
+    """A scan that starts afresh at each new key. Every step doubles the distance that it covers."""
+    here = arange(keys.shape[0])
+
+    def partners(distance: Tensor) -> tuple[Tensor, Tensor]:
+        there = op.Max(here - distance, 0)
+        return there, (here >= distance) & (take(keys, there, 0) == keys)
+
+    def double(_: Tensor, distance: Tensor, totals: Numeric) -> list[Numeric]:
+        there, same_key = partners(distance)
+        return [distance * 2, where(same_key, combine(take(totals, there, 0), totals), totals)]
+
+    def unfinished(distance: Tensor, _: Numeric) -> Tensor:
+        return reduce_any(partners(distance)[1])
+
+    return loop(None, double, [constant(1), values], proceed=unfinished)[1]

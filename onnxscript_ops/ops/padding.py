@@ -1,0 +1,59 @@
+"""Padding in every mode. A negative width crops."""
+
+from __future__ import annotations
+
+from onnxscript_ops import graph as g
+from onnxscript_ops.graph import Dim, Numeric, Scalar, size_max
+from onnxscript_ops.numerics.windows import pad_edges
+from onnxscript_ops.registry import NATIVE, aten, implements
+
+
+def _widths(pad: list[Dim], sign: int) -> dict[int, tuple[Dim, Dim]]:
+    """By axis, what is added (for a sign of 1) or cut off (for -1) at either end."""
+    parts = [size_max(sign * width, 0) for width in pad]
+    return {-1 - index: pair for index, pair in enumerate(zip(parts[::2], parts[1::2]))}
+
+
+def _cropped(x: Numeric, pad: list[Dim]) -> Numeric:
+    for axis, (before, after) in _widths(pad, -1).items():
+        x = g.narrow(x, axis, before, x.shape[axis] - before - after)
+    return x
+
+
+@implements(aten.constant_pad_nd.default, complex=NATIVE)
+def constant_pad(x: Numeric, pad: list[Dim], value: Scalar) -> Numeric:
+    return g.pad(_cropped(x, pad), _widths(pad, 1), g.convert(value, x.dtype))
+
+
+@implements(
+    aten.reflection_pad1d.default,
+    aten.reflection_pad2d.default,
+    aten.reflection_pad3d.default,
+    complex=NATIVE,
+)
+def reflection_pad(x: Numeric, padding: list[Dim]) -> Numeric:
+    return _cropped(pad_edges(x, _widths(padding, 1), "reflect"), padding)
+
+
+@implements(
+    aten.replication_pad1d.default,
+    aten.replication_pad2d.default,
+    aten.replication_pad3d.default,
+    complex=NATIVE,
+)
+def replication_pad(x: Numeric, padding: list[Dim]) -> Numeric:
+    return _cropped(pad_edges(x, _widths(padding, 1), "replicate"), padding)
+
+
+@implements(aten._pad_circular.default, complex=NATIVE)
+def circular_pad(x: Numeric, pad: list[Dim]) -> Numeric:
+    """Unlike the other two, it repeats only what cropping has left."""
+    return pad_edges(_cropped(x, pad), _widths(pad, 1), "circular")
+
+
+@implements(aten.pad.default, complex=NATIVE)
+def pad_in_mode(x: Numeric, pad: list[Dim], mode: str, value: Scalar | None) -> Numeric:
+    if mode == "constant":
+        return constant_pad(x, pad, 0 if value is None else value)
+    modes = {"reflect": reflection_pad, "replicate": replication_pad, "circular": circular_pad}
+    return modes[mode](x, pad)

@@ -242,7 +242,9 @@ def _unbound_dtype(
     sharing = [x for i, x in enumerate(inputs) if x is not None and known.input_type(i) == variable]
     dtype, allowed = natural_dtype(sharing), known.allowed[variable]
     if dtype.is_floating_point or known.schema.name == "Pow":  # Pow's exponent has its own variable
-        floats = [x.dtype for x in before if x is not None and x.is_float and x.dtype in allowed]
+        beside = inputs if known.schema.name == "Pow" else before
+        tensors = [x for x in beside if isinstance(x, Tensor) and not x.weak]
+        floats = [x.dtype for x in tensors if x.is_float and x.dtype in allowed]
         dtype = floats[0] if floats else dtype
     return next(iter(allowed)) if len(allowed) == 1 else dtype
 

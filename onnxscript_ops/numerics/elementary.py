@@ -1,0 +1,148 @@
+"""Elementary functions that ONNX lacks, accurate to a few units in the last place.
+
+They serve float32 and float64, and keep NaN, infinities and the sign of zero. Arithmetic and Clip
+are preferred to Where, which costs ten times as much.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from onnxscript_ops.graph import Complex, Tensor, constant, isinf, native, op, where
+from onnxscript_ops.graph.context import current
+
+_SAME_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def maximum(a: Tensor, b: Any) -> Tensor:
+    """NaN if either is."""
+    return a | b if a.dtype == torch.bool else op.Max(a, b)
+
+
+def minimum(a: Tensor, b: Any) -> Tensor:
+    """NaN if either is."""
+    return a & b if a.dtype == torch.bool else op.Min(a, b)
+
+
+def signbit(x: Tensor) -> Tensor:
+    """True for -0.0 too. The sign of a NaN can be read only with BitCast, from opset 26."""
+    if not x.is_float:
+        return x.to(torch.uint8) < 0 if x.dtype == torch.bool else x < 0
+    if native("BitCast", x.dtype):
+        return op.BitCast(x, to=_SAME_WIDTH[x.dtype.itemsize], shape=x.shape) < 0
+    return x + op.Reciprocal(x) < 0
+
+
+def minus_one_if(condition: Tensor, dtype: torch.dtype) -> Tensor:
+    """-1 where the condition holds, and 1 elsewhere."""
+    return 1 - 2 * condition.to(dtype)
+
+
+def copysign(magnitude: Tensor, sign: Tensor) -> Tensor:
+    return abs(magnitude) * minus_one_if(signbit(sign), magnitude.dtype)
+
+
+def trunc(x: Tensor) -> Tensor:
+    return op.Floor(abs(x)) * minus_one_if(signbit(x), x.dtype)
+
+
+def is_odd(whole: Tensor) -> Tensor:
+    """For floats that hold integers."""
+    half = whole * 0.5
+    return op.Floor(half) < half
+
+
+def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
+    """Horner's rule. The constant term comes first."""
+    total = x * coefficients[-1]
+    for coefficient in coefficients[-2:0:-1]:
+        total = (total + coefficient) * x
+    return total + coefficients[0]
+
+
+def log1p(x: Tensor) -> Tensor:
+    # What rounding adds to 1 + x is taken off again. Outside these bounds it does not matter.
+    near = op.Clip(x, -0.5, 2.0)
+    rounded = 1 + near
+    excess = (-near - (1 - rounded)) / rounded
+    return -(excess - op.Log(1 + x))  # this order keeps the sign of zero
+
+
+def expm1(x: Tensor) -> Tensor:
+    return op.Tanh(x * 0.5) * (op.Exp(x) + 1)
+
+
+def logarithm(x: Tensor, base: float) -> Tensor:
+    """Exact at the powers of the base, since its result is often rounded next."""
+    limit = math.floor(-math.log(torch.finfo(x.dtype).tiny, base))
+    whole = op.Clip(op.Round(op.Log(x) / math.log(base)), -limit, limit)
+    return whole + op.Log(x / base**whole) / math.log(base)
+
+
+def logaddexp(a: Tensor, b: Tensor) -> Tensor:
+    return op.Max(a, b) + log1p(op.Exp(-distance(a, b)))
+
+
+def distance(a: Tensor, b: Tensor) -> Tensor:
+    """|a - b|, which is 0 for equal infinities."""
+    return where(a == b, 0.0, abs(a - b))
+
+
+def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The mantissa, in [0.5, 1), and the exponent as a float. That of 0, inf and NaN is 0."""
+    info, size = torch.finfo(x.dtype), abs(x)
+    lowest, highest = math.log2(info.tiny * info.eps), math.frexp(info.max)[1] - 1
+    guess = op.Clip(op.Round(op.Log(size) / math.log(2)), lowest, highest)
+    scaled = x / 2.0**guess
+    carry = (abs(scaled) >= 1).to(x.dtype)
+    return scaled / (1 + carry), where((size > 0) & (size < math.inf), guess + carry, 0.0)
+
+
+def hypot(a: Tensor, b: Tensor) -> Tensor:
+    # Scaling by a power of two is exact, and keeps the squares in range.
+    limit, step = (2.0**500, 2.0**600) if a.dtype == torch.float64 else (2.0**50, 2.0**100)
+    size = op.Max(abs(a), abs(b))
+    scale = (size > limit).to(a.dtype) * (1 / step) + (size < 1 / limit).to(a.dtype) * step
+    scale = scale + (scale == 0).to(a.dtype)
+    x, y = a * scale, b * scale
+    return where(isinf(a) | isinf(b), math.inf, op.Sqrt(x * x + y * y) / scale)
+
+
+def atan2(y: Tensor, x: Tensor) -> Tensor:
+    rise, run = abs(y), abs(x)
+    acute = op.Atan(where(rise == run, op.Sign(rise), rise / run))  # 0 / 0 and inf / inf
+    return copysign(signbit(x).to(x.dtype) * math.pi - acute, y)
+
+
+def complex_abs(z: Complex) -> Tensor:
+    size = hypot(z.real, z.imag)
+    current().memo[complex_abs, size.ir] = z
+    return size
+
+
+def square(x: Tensor) -> Tensor:
+    """x², without the square root if x is the modulus of a complex tensor."""
+    if (z := current().memo.get((complex_abs, x.ir))) is not None:
+        return z.real * z.real + z.imag * z.imag
+    return x**2 if x.is_float else x * x  # ONNX Runtime's norm fusions look for Pow
+
+
+def complex_sqrt(z: Complex) -> Complex:
+    """The principal root. On the negative axis the sign of the imaginary zero picks the side."""
+    x, y = z.real, z.imag
+    # Exact scaling keeps |x| + |z| from overflowing, and subnormal parts from losing digits.
+    scale = where(op.Max(abs(x), abs(y)) > 1, constant(0.25, x.dtype), 2.0**30)
+    u, v = x * scale * scale, y * scale * scale
+    major = op.Sqrt((abs(u) + hypot(u, v)) * 0.5) / scale
+    minor = where(major == 0, 0.0, abs(y) / (2 * major))
+    real, imag = where(x < 0, minor, major), where(x < 0, major, minor)
+    return Complex(where(isinf(y), math.inf, real), copysign(where(isinf(y), math.inf, imag), y))
+
+
+def complex_exp(z: Complex) -> Complex:
+    size = op.Exp(z.real)
+    return Complex(size * op.Cos(z.imag), where(z.imag == 0, 0.0, size * op.Sin(z.imag)))

@@ -1,0 +1,62 @@
+"""Integer arithmetic that is exact over the whole range, and wraps as PyTorch's does."""
+
+from __future__ import annotations
+
+import torch
+
+from onnxscript_ops.graph import Numeric, Tensor, broadcast, full_like, loop, reduce_any, where
+from onnxscript_ops.numerics.elementary import minus_one_if
+
+
+def truncating_divide(a: Tensor, b: Tensor) -> Tensor:
+    if not a.dtype.is_signed or b.literal not in (None, -1):
+        return a / b
+    # The processor traps on the most negative integer over -1, so both sides are negated there.
+    sign = minus_one_if(b == -1, a.dtype)
+    return (a * sign) / (b * sign)
+
+
+def truncating_remainder(a: Tensor, b: Tensor) -> Tensor:
+    return a - truncating_divide(a, b) * b
+
+
+def flooring_divide(a: Tensor, b: Tensor) -> Tensor:
+    quotient = truncating_divide(a, b)
+    if not a.dtype.is_signed:
+        return quotient
+    if b.literal is not None and b.literal > 0:
+        return quotient - (a < quotient * b).to(a.dtype)
+    return quotient - ((quotient * b != a) & ((a < 0) ^ (b < 0))).to(a.dtype)
+
+
+def gcd(a: Tensor, b: Tensor) -> Tensor:
+    """Euclid's algorithm, until every element is done."""
+
+    def step(_: Tensor, a: Tensor, b: Tensor) -> list[Tensor]:
+        done = a == 0
+        return [truncating_remainder(b, where(done, 1, a)), where(done, b, a)]
+
+    return loop(None, step, broadcast(abs(a), abs(b)), proceed=lambda a, b: reduce_any(a))[1]
+
+
+def repeated_product(x: Numeric, count: int) -> Numeric:
+    """x to a power that is known and not negative, by squaring. x may be of any dtype."""
+    if count < 2:
+        return x if count else full_like(x, 1)
+    root = repeated_product(x, count // 2)
+    return root * root * x if count % 2 else root * root
+
+
+def power(base: Tensor, exponent: Tensor) -> Tensor:
+    """A negative exponent gives 0, unless the base is 1 or -1."""
+    if exponent.literal is not None and exponent.literal >= 0:
+        return repeated_product(base, exponent.literal)
+
+    def step(_: Tensor, total: Tensor, factor: Tensor, left: Tensor) -> list[Tensor]:
+        return [where(left % 2 == 1, total * factor, total), factor * factor, left / 2]
+
+    base, exponent = broadcast(base, exponent.to(torch.int64))
+    negative = exponent < 0
+    state = [full_like(base, 1), base, where(negative, exponent % 2, exponent)]
+    total = loop(None, step, state, proceed=lambda *state: reduce_any(state[2]))[0]
+    return where(negative & (abs(base) != 1), 0, total)

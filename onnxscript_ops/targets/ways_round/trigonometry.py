@@ -1,0 +1,91 @@
+"""Stand-ins, as precise as float64, for the circular and hyperbolic functions."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from onnxscript_ops.graph import Tensor, kernel, op, where
+from onnxscript_ops.numerics.elementary import copysign, is_odd, log1p, minus_one_if
+from onnxscript_ops.targets.lowering import way_round
+
+#: Their sum is π to 110 bits, and the first two have so few that small multiples are exact.
+_PI_PARTS = (3.141592653589214, 5.792147943239499e-13, 4.464828201491624e-25)
+#: From here on the kernels reduce their argument with care.
+_ROUGH_BELOW = 32.0
+#: From here on x² + 1 rounds to x².
+_HUGE = 1e9
+
+
+def _sine_beyond(x: Tensor, half_turns: Tensor) -> Tensor:
+    """sin(x - π half_turns), by Cody and Waite's reduction."""
+    for part in _PI_PARTS:
+        x = x - half_turns * part
+    return kernel("Sin", x)
+
+
+@way_round("Sin", torch.float64)
+def sin(x: Tensor) -> Tensor:
+    half_turns = where((abs(x) > 1) & (abs(x) < _ROUGH_BELOW), op.Round(x / math.pi), 0.0)
+    return _sine_beyond(x, half_turns) * minus_one_if(is_odd(half_turns), x.dtype)
+
+
+@way_round("Cos", torch.float64)
+def cos(x: Tensor) -> Tensor:
+    half_turns = op.Floor(x / math.pi)
+    reduced = _sine_beyond(x, half_turns + 0.5) * minus_one_if(~is_odd(half_turns), x.dtype)
+    return where((abs(x) > 1) & (abs(x) < _ROUGH_BELOW), reduced, kernel("Cos", x))
+
+
+@way_round("Tan", torch.float64)
+def tan(x: Tensor) -> Tensor:
+    return op.Sin(x) / op.Cos(x)
+
+
+@way_round("Atan", torch.float64)
+def atan(x: Tensor) -> Tensor:
+    """The float32 kernel gives a first guess, and tan(guess - angle) is that guess's error."""
+    x = op.Clip(x, -1e30, 1e30)
+    guess = op.Atan(x.to(torch.float32)).to(x.dtype)
+    sine, cosine = kernel("Sin", guess), kernel("Cos", guess)
+    return guess - (sine - x * cosine) / (cosine + x * sine)
+
+
+@way_round("Asin", torch.float64)
+def asin(x: Tensor) -> Tensor:
+    return op.Atan(x / op.Sqrt((1 - x) * (1 + x)))
+
+
+@way_round("Acos", torch.float64)
+def acos(x: Tensor) -> Tensor:
+    return 2 * op.Atan(op.Sqrt((1 - x) / (1 + x)))
+
+
+@way_round("Cosh", torch.float64)
+def cosh(x: Tensor) -> Tensor:
+    root = op.Exp(abs(x) * 0.5)  # exp(x) overflows before cosh(x) does
+    return 0.5 * root * root + 0.5 / root / root
+
+
+@way_round("Sinh", torch.float64)
+def sinh(x: Tensor) -> Tensor:
+    return op.Tanh(x) * op.Cosh(x)
+
+
+@way_round("Asinh", torch.float64)
+def asinh(x: Tensor) -> Tensor:
+    size = abs(x)
+    moderate = log1p(size + x * x / (1 + op.Sqrt(1 + x * x)))
+    return copysign(where(size > _HUGE, op.Log(size) + math.log(2), moderate), x)
+
+
+@way_round("Acosh", torch.float64)
+def acosh(x: Tensor) -> Tensor:
+    moderate = log1p(x - 1 + op.Sqrt(x - 1) * op.Sqrt(x + 1))
+    return where(x > _HUGE, op.Log(x) + math.log(2), moderate)
+
+
+@way_round("Atanh", torch.float64)
+def atanh(x: Tensor) -> Tensor:
+    return 0.5 * (log1p(x) - log1p(-x))

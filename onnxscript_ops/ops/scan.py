@@ -1,0 +1,99 @@
+"""Running sums, products and extremes along an axis."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+
+import torch
+from onnxscript_ops.graph import (
+    Complex,
+    Numeric,
+    Tensor,
+    expand,
+    full,
+    isinf,
+    isnan,
+    loop,
+    move_axis,
+    op,
+    positions,
+    reshape,
+    where,
+    wide,
+)
+from onnxscript_ops.numerics import ordering
+from onnxscript_ops.numerics.elementary import atan2, complex_abs, complex_exp, logaddexp
+from onnxscript_ops.numerics.folding import scan
+from onnxscript_ops.registry import NATIVE, ONLY, RESULT, WIDE, aten, implements
+
+
+def accumulating(x: Numeric) -> Numeric:
+    """In the dtype of PyTorch's running products and variances: one step wider than a float."""
+    wider = {torch.float32: torch.float64, torch.complex64: torch.complex128}
+    return x.to(wider.get(x.dtype, wide(x.dtype)))
+
+
+@implements(aten.cumsum.default, compute=RESULT, complex=NATIVE)
+def cumsum(x: Numeric, dim: int) -> Numeric:
+    return ordering.cumsum(x.to(wide(x.dtype)), dim)
+
+
+@implements(aten.cumprod.default, compute=RESULT, complex=NATIVE)
+def cumprod(x: Numeric, dim: int) -> Numeric:
+    if x.ndim == 0 or 0 in x.shape:
+        return x
+    x = accumulating(x)
+    if isinstance(x, Complex):
+        return scan(lambda earlier, later: [earlier * later], [x], dim)[0]
+    return op.CumProd(x, dim % x.ndim, shape=x.shape)
+
+
+def _running_extreme(
+    x: Tensor, dim: int, reaches: Callable[[Tensor, Tensor], Tensor]
+) -> list[Tensor]:
+    """The latest of equal extremes wins, and so does the latest NaN."""
+    if x.ndim == 0:
+        return [x, full([], 0, torch.int64)]
+
+    def better(old: Tensor, old_at: Tensor, new: Tensor, new_at: Tensor) -> list[Tensor]:
+        wins = reaches(new, old) | isnan(new) if new.is_float else reaches(new, old)
+        return [where(wins, new, old), where(wins, new_at, old_at)]
+
+    values = x.to(torch.uint8 if x.dtype == torch.bool else wide(x.dtype))
+    return scan(better, [values, expand(positions(x.shape, dim), x.shape)], dim)
+
+
+@implements(aten.cummax.default, compute=RESULT)
+def cummax(x: Tensor, dim: int) -> list[Tensor]:
+    return _running_extreme(x, dim, operator.ge)
+
+
+@implements(aten.cummin.default, compute=RESULT)
+def cummin(x: Tensor, dim: int) -> list[Tensor]:
+    return _running_extreme(x, dim, operator.le)
+
+
+@implements(aten.logcumsumexp.default, aten._logcumsumexp.default, compute=WIDE)
+def logcumsumexp(x: Tensor, dim: int) -> Tensor:
+    return scan(lambda earlier, later: [logaddexp(earlier, later)], [x], dim)[0]
+
+
+@implements(aten.logcumsumexp.default, aten._logcumsumexp.default, compute=WIDE, complex=ONLY)
+def complex_logcumsumexp(x: Complex, dim: int) -> Complex:
+    """The phase follows that of the term with the larger real part, and is not wrapped."""
+
+    def add(earlier: Complex, later: Complex) -> list[Complex]:
+        rises = earlier.real < later.real
+        high, low = where(rises, later, earlier), where(rises, earlier, later)
+        ratio = complex_exp(low - high) + 1
+        total = high + Complex(op.Log(complex_abs(ratio)), atan2(ratio.imag, ratio.real))
+        return [where(isinf(high.real), high, total)]
+
+    if x.ndim == 0 or 0 in x.shape:
+        return x
+    # Which multiple of 2 pi the phase takes hangs on the order, so the terms are added one by one.
+    terms = move_axis(accumulating(x), dim, 0)
+    nothing = full(terms.shape[1:], complex(-torch.inf, 0), terms.dtype)
+    _, totals = loop(terms.shape[0], lambda i, total: add(total, terms[i]) * 2, [nothing])
+    return move_axis(reshape(totals, terms.shape), 0, dim)

@@ -1,0 +1,1 @@
+"""Holds every overload against PyTorch, on the samples of its OpInfo database."""

@@ -1,0 +1,102 @@
+"""Which trials a run makes of an overload. The choice depends on its name and on nothing else."""
+
+import copy
+import dataclasses
+import functools
+import itertools
+import random
+
+from onnxscript_ops import targets
+from tests.consistency import sources
+from tests.consistency.calls import DTYPES, fingerprint
+from tests.consistency.known import MODES
+from tests.consistency.trials import Trial, can_be_exported
+
+#: The default run: how many samples are evaluated in an overload's first dtype, float32 as a rule.
+#: Each other dtype has one.
+FIRST_DTYPE_SAMPLES = 4
+#: The full matrix: how many samples each combination of dtype, mode and opset has.
+FULL_SAMPLES = {"eager": 8, "static": 3, "dynamic": 3}
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """What the command line asks for. An empty field means everything."""
+
+    target: str = targets.DEFAULT_TARGET
+    full: bool = False
+    dtypes: tuple = ()
+    modes: tuple = ()
+    opsets: tuple = ()
+    sample: str | None = None
+
+    @property
+    def is_narrowed(self):
+        return bool(self.dtypes or self.modes or self.opsets or self.sample)
+
+
+class Plan:
+    def __init__(self, op, selection):
+        self.op, self.selection = op, selection
+        newest = targets.find(selection.target).newest_opset
+        self.dtypes, self.modes = selection.dtypes or DTYPES, selection.modes or MODES
+        self.opsets = selection.opsets or (targets.DEFAULT_OPSET, targets.OLDEST_OPSET, 18, newest)
+        self._streams = functools.cache(self._stream)
+
+    def _stream(self, dtype):
+        return itertools.tee(sources.calls(self.op, dtype), 1)[0]
+
+    def calls(self, dtype, mode):
+        """Each call is recorded once, however often this is asked."""
+        found = copy.copy(self._streams(dtype))
+        if self.selection.sample:
+            found = (call for call in found if call.sample == self.selection.sample)
+        return found if mode == "eager" else filter(can_be_exported, found)
+
+    def batches(self):
+        """Lists of trials that share a mode and an opset."""
+        chosen = (
+            self._matrix() if self.selection.full or self.selection.is_narrowed else self._few()
+        )
+        return [batch for batch in chosen if batch]
+
+    def _matrix(self):
+        for dtype, mode in itertools.product(self.dtypes, self.modes):
+            count = FULL_SAMPLES[mode]
+            calls = _first(self.calls(dtype, mode), count * len(self.opsets))
+            for turn, opset in enumerate(self.opsets):  # other samples for each, while they last
+                share = calls[turn * count : (turn + 1) * count] or calls[:count]
+                yield [Trial(call, mode, opset) for call in share]
+
+    def _few(self):
+        """Every dtype eagerly, with the opsets in turn; and one export, of three samples."""
+        dtypes = [dtype for dtype in self.dtypes if _first(self.calls(dtype, "eager"), 1)]
+        if not dtypes:
+            return
+        calls = _first(self.calls(dtypes[0], "eager"), FIRST_DTYPE_SAMPLES)
+        for call, opset in zip(itertools.cycle(calls), self.opsets):
+            yield [Trial(call, "eager", opset)]
+        for dtype in dtypes[1:]:
+            call = next(self.calls(dtype, "eager"))
+            yield [Trial(call, "eager", self._pick(self.opsets, dtype))]
+
+        mode = self._pick(("static", "dynamic", "dynamic"), "mode")
+        calls = _first(self.calls(dtypes[0], mode), FIRST_DTYPE_SAMPLES + 2)[-2:]
+        calls += _first(self.calls(self._pick(dtypes, "dtype"), mode), 2)[-1:]
+        yield [Trial(call, mode, self._pick(self.opsets, mode)) for call in dict.fromkeys(calls)]
+
+    def _pick(self, choices, purpose):
+        return random.Random(fingerprint(self.op, purpose)).choice(choices)
+
+    def matching(self, row):
+        """Every trial that a row matches, among the samples that any run may choose."""
+        opsets = [opset for opset in self.opsets if opset in (row.opsets or self.opsets)]
+        most = max(FULL_SAMPLES.values()) * len(self.opsets)
+        for mode, opset, dtype in itertools.product(self.modes, opsets, row.dtypes or self.dtypes):
+            trials = (Trial(call, mode, opset) for call in self.calls(dtype, mode))
+            if mode in (row.modes or self.modes):
+                yield from itertools.islice(filter(row.matches, trials), most)
+
+
+def _first(calls, count):
+    return list(itertools.islice(calls, count))

@@ -1,0 +1,19 @@
+from tests.consistency.samples import aten, call, samples
+
+
+@samples(aten.sym_size.int)
+def sym_size(make):
+    yield call(make(2, 3), -1)
+    yield call(make(0, 4), 0)
+
+
+@samples(aten.sym_numel.default)
+def sym_numel(make):
+    yield call(make(2, 3))
+    yield call(make())
+
+
+@samples(aten.is_nonzero.default)
+def is_nonzero(make):
+    yield call(make(1, 1))
+    yield call(make().zero_())

@@ -1,0 +1,194 @@
+"""Runs calls through the library, in one of three modes, and says how each went."""
+
+import dataclasses
+import itertools
+import re
+import warnings
+
+import onnx_ir as ir
+import torch
+
+import onnxscript_ops
+from onnxscript_ops import runtimes, targets
+from onnxscript_ops.errors import ExportError
+from onnxscript_ops.exporter import capture, evaluation, torch_adapter
+from tests.consistency import resizing
+from tests.consistency.calls import Call
+from tests.consistency.judging import difference
+
+_KINDS = {ExportError: "refused", runtimes.LoadError: "load", runtimes.RunError: "run"}
+_LOWEST_OPSET = re.compile(r"opset_version=(\d+) or higher")
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    call: Call
+    mode: str
+    opset: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    #: "agrees", "untraceable", one of `known.FAILURES`, or "error", which no row can excuse.
+    kind: str
+    message: str = ""
+
+    @property
+    def failed(self):
+        return self not in (AGREES, UNTRACEABLE)
+
+
+AGREES = Outcome("agrees")
+#: PyTorch itself cannot put the call in a graph, so that there is nothing to translate.
+UNTRACEABLE = Outcome("untraceable")
+
+
+class _Untraceable(Exception):
+    pass
+
+
+class Batch(torch.nn.Module):
+    """Several calls, with all their tensors as inputs."""
+
+    def __init__(self, calls):
+        super().__init__()
+        self.calls = calls
+        self.eval()
+
+    def forward(self, *inputs):
+        supply = iter(inputs)
+        return [x for call in self.calls for x in call.run(supply)]
+
+
+@dataclasses.dataclass
+class Runner:
+    runtime: runtimes.Runtime
+    target: str = targets.DEFAULT_TARGET
+
+    def run(self, trials):
+        """An outcome for each trial. They have one mode and opset, and so can share an export."""
+        if len(trials) == 1 or trials[0].mode == "eager":
+            return [self.run_one(trial) for trial in trials]
+        together = self._attempt(trials)
+        if together == AGREES:
+            return [AGREES] * len(trials)
+        alone = [self.run_one(trial) for trial in trials]
+        is_explained = any(each != AGREES for each in alone) or _LOWEST_OPSET.search(
+            together.message
+        )
+        if together.failed and not is_explained:
+            alone[0] = Outcome("error", f"only when exported with others: {together.message}")
+        return alone
+
+    def run_one(self, trial):
+        outcome = self._attempt([trial])
+        advice = _LOWEST_OPSET.search(outcome.message)
+        if outcome.kind == "refused" and advice and trial.opset < targets.DEFAULT_OPSET:
+            return self.run_one(dataclasses.replace(trial, opset=int(advice[1])))
+        return outcome
+
+    def _attempt(self, trials):
+        mode = {"eager": self._eager, "static": self._static, "dynamic": self._dynamic}
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                calls = [trial.call for trial in trials]
+                for call, results in mode[trials[0].mode](calls, trials[0].opset):
+                    if message := difference(call, results):
+                        replayed = "" if call in calls else f", replayed as {call}"
+                        return Outcome("wrong", message + replayed)
+        except _Untraceable:
+            return UNTRACEABLE
+        except Exception as error:
+            kind = next((name for cls, name in _KINDS.items() if isinstance(error, cls)), "error")
+            return Outcome(kind, f"{type(error).__name__}: {' '.join(str(error).split())}")
+        return AGREES
+
+    def _eager(self, calls, opset):
+        (call,) = calls
+        try:
+            results = evaluation.evaluate_on(
+                self.runtime, call.op, call.args, call.kwargs, opset=opset, target=self.target
+            )
+        except Exception:
+            _fake(call)
+            raise
+        yield call, call.compared(results)
+
+    def _static(self, calls, opset):
+        try:
+            run = self._export(Batch(calls), _inputs(calls), opset)
+        except ExportError:
+            _capture(calls, dynamic=False)
+            raise
+        return run(calls)
+
+    def _dynamic(self, calls, opset):
+        captured = [resizing.for_capture(call) for call in calls]
+        program = _capture(captured, dynamic=True)
+        constraints = resizing.Constraints(program)
+        inputs = _slices(len(call.tensors) for call in captured)
+        outputs = _slices(len(call.expected.results) for call in captured)
+        replays = [
+            resizing.replays(call, small, lambda other, at=at: constraints.allow(other, *at))
+            for call, small, *at in zip(calls, captured, inputs, outputs)
+        ]
+        run = self._export(program, (), opset)
+        for others in [captured, *itertools.zip_longest(*replays)]:
+            yield from run([other or small for other, small in zip(others, captured)])
+
+    def _export(self, model, args, opset):
+        """A function that runs the exported graph on calls, and pairs each with its results."""
+        program = onnxscript_ops.export(
+            model, args, opset_version=opset, target=self.target, verbose=False
+        )
+        assert program.model.opset_imports[""] == opset, "another opset than was asked for"
+        session = self.runtime.load(ir.to_proto(program.model))
+        names = [value.name for value in program.model.graph.inputs]
+
+        def run(calls):
+            given = [torch.view_as_real(x) if x.is_complex() else x for x in _inputs(calls)]
+            outputs = session.run(dict(zip(names, given, strict=True)))
+            expected = [x for call in calls for x in call.expected.results]
+            results = [_like(*pair) for pair in zip(outputs, expected, strict=True)]
+            parts = _slices(len(call.expected.results) for call in calls)
+            return [(call, results[part]) for call, part in zip(calls, parts)]
+
+        return run
+
+
+def can_be_exported(call):
+    """A graph must have outputs, and a capture takes Python's numbers for constants."""
+    results = call.expected.results
+    return bool(results) and all(isinstance(x, torch.Tensor) for x in results)
+
+
+def _inputs(calls):
+    return tuple(x.clone() for call in calls for x in call.tensors)
+
+
+def _like(output, expected):
+    is_pair = output.shape[-1:] == (2,) and output.dtype in (torch.float32, torch.float64)
+    return torch.view_as_complex(output) if expected.is_complex() and is_pair else output
+
+
+def _slices(lengths):
+    return [slice(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(lengths)])]
+
+
+def _capture(calls, dynamic):
+    inputs = _inputs(calls)
+    shapes = (tuple((torch.export.Dim.AUTO,) * x.ndim for x in inputs),)
+    try:
+        with capture.paused_collector():
+            return capture.capture(Batch(calls), inputs, {}, shapes if dynamic and inputs else None)
+    except ExportError as error:
+        raise _Untraceable from error
+
+
+def _fake(call):
+    try:
+        with torch_adapter.faking(torch_adapter.new_fake_mode()):
+            call.run(torch.empty(x.shape, dtype=x.dtype) for x in call.tensors)
+    except Exception as error:
+        raise _Untraceable from error

@@ -5,5 +5,16 @@ from onnxscript_ops.exporter.evaluation import evaluate
 from onnxscript_ops.exporter.pipeline import export
 from onnxscript_ops.exporter.table import translation_table
 from onnxscript_ops.registry import implements
+from onnxscript_ops.verify import Report, VerificationError, compare, verify
 
-__all__ = ["ExportError", "evaluate", "export", "implements", "translation_table"]
+__all__ = [
+    "ExportError",
+    "Report",
+    "VerificationError",
+    "compare",
+    "verify",
+    "evaluate",
+    "export",
+    "implements",
+    "translation_table",
+]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import gc
 import traceback
 from collections.abc import Iterator
@@ -65,7 +66,11 @@ def capture(
             prefer_deferred_runtime_asserts_over_guards=True,
         )
 
-    with torch_adapter.capturing(dynamic=bool(shapes)), _plain_tensors_restored(model):
+    with (
+        torch_adapter.capturing(dynamic=bool(shapes)),
+        _plain_tensors_restored(model),
+        model.register_forward_hook(_open_dataclasses),
+    ):
         try:
             try:
                 return attempt(shapes)
@@ -77,6 +82,21 @@ def capture(
                 f"torch.export cannot capture the model, at {place}. PyTorch says:\n"
                 f"{type(error).__name__}: {error}"
             ) from error
+
+
+def _open_dataclasses(module: torch.nn.Module, args: Any, output: Any) -> Any:
+    """torch.export takes only the dataclasses that were registered with it; others become dicts."""
+
+    def is_closed(x: Any) -> bool:
+        return dataclasses.is_dataclass(x) and not isinstance(x, type)
+
+    def opened(x: Any) -> Any:
+        fields = {field.name: getattr(x, field.name) for field in dataclasses.fields(x)}
+        return pytree.tree_map_only(is_closed, opened, fields)
+
+    if any(map(is_closed, pytree.tree_leaves(output))):
+        return pytree.tree_map_only(is_closed, opened, output)
+    return None
 
 
 def _narrowed(shapes: Any, error: Exception) -> Any:

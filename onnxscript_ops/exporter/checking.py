@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import onnx
 import onnx_ir as ir
 
@@ -12,11 +14,7 @@ _LARGEST_READ = 1024
 
 def check(model: ir.Model) -> None:
     graph = model.graph
-    large = [
-        v
-        for v in graph.initializers.values()
-        if v.const_value and v.const_value.size > _LARGEST_READ
-    ]
+    large = [v for v in graph.initializers.values() if _is_left_out(v.const_value)]
     initializers, inputs = list(graph.initializers.values()), len(graph.inputs)
     graph.inputs.extend(graph.initializers.pop(str(value.name)) for value in large)
     try:
@@ -30,3 +28,7 @@ def check(model: ir.Model) -> None:
         onnx.checker.check_model(proto, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise ExportError(f"A translation wrote a graph that is not valid ONNX: {error}") from None
+
+
+def _is_left_out(tensor: Any) -> bool:
+    return tensor.size > _LARGEST_READ or tensor.raw.is_meta

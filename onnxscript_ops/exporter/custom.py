@@ -12,6 +12,7 @@ import torch
 
 from onnxscript_ops.exporter import torch_adapter
 from onnxscript_ops.exporter.conformance import arriving, conform, leaving
+from onnxscript_ops.exporter.passes.dead_code import subgraphs
 from onnxscript_ops.graph import Complex, Size, Tensor, constant, dtypes
 from onnxscript_ops.graph.context import current
 from onnxscript_ops.graph.schemas import signature
@@ -100,6 +101,10 @@ def _splice(graph: ir.Graph, inputs: dict[ir.Value, Tensor]) -> list[ir.Value]:
             node.name = node.version = None
             for value in node.outputs:
                 value.name = None
+            # A script's `FLOAT` reads as a scalar, although it is written for tensors of any shape.
+            for inner in (node, *(n for body in subgraphs(node) for n in body.all_nodes())):
+                for value in inner.outputs:
+                    value.shape = None
             builder.append(node)
             continue
         for value, tensor in zip(node.outputs, results):

@@ -27,7 +27,7 @@ def call(translator: Translator, op: Any, args: Any, kwargs: Any, fake: Any) -> 
 
 
 def _grad_region(translator: Translator, enabled: bool, body: Any, *inputs: Slot) -> Any:
-    return translator.walk(body, inputs)
+    return translator.walk(body, inputs, inline=True)
 
 
 def _autocast_region(
@@ -45,13 +45,13 @@ def _autocast_region(
     elif outer and outer[0] == device:
         translator.autocast = None
     try:
-        return translator.walk(body, inputs)
+        return translator.walk(body, inputs, inline=True)
     finally:
         translator.autocast = outer
 
 
 def _invoke(translator: Translator, body: Any, identifier: str, *inputs: Slot) -> Any:
-    return translator.walk(body, inputs)
+    return translator.walk(body, inputs, inline=True)
 
 
 def _apply(translator: Translator, body: torch.fx.GraphModule, *inputs: Any) -> list[Any]:

@@ -22,7 +22,7 @@ def operator_name(op: object) -> str:
     return str(op) if hasattr(op, "_schema") else getattr(op, "__name__", str(op))
 
 
-def describe(node: torch.fx.Node, enclosing: dict[str, str]) -> dict[str, str]:
+def describe(node: torch.fx.Node, enclosing: dict[str, str], named: bool = True) -> dict[str, str]:
     """The metadata for a node's ONNX nodes. What it lacks comes from the call around it."""
     modules = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     return {
@@ -30,8 +30,7 @@ def describe(node: torch.fx.Node, enclosing: dict[str, str]) -> dict[str, str]:
         "module": modules[-1] if modules else enclosing.get("module", ""),
         "source": source_line(node.meta.get("stack_trace") or "")
         or enclosing.get("source", UNKNOWN_SOURCE),
-        # Names are unique only within one graph, so a body's nodes go by the call that holds it.
-        "fx_node": enclosing.get("fx_node") or node.name,
+        "fx_node": "/".join(filter(None, (enclosing.get("fx_node"), named and node.name))),
     }
 
 

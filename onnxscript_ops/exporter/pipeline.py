@@ -17,6 +17,7 @@ from onnxscript_ops import targets
 from onnxscript_ops.errors import ExportError
 from onnxscript_ops.exporter import capture, checking, saving, signature, walk
 from onnxscript_ops.exporter.passes import clean_up
+from onnxscript_ops.exporter.program import Program
 from onnxscript_ops.exporter.progress import stage
 from onnxscript_ops.graph.builder import EXCLUSIVE
 from onnxscript_ops.registry.declarations import overload_of
@@ -98,7 +99,7 @@ def export(
             {d: v for d, v in (custom_opsets or {}).items() if d in builder.domains}
         )
         with stage("cleaning up", verbose):
-            clean_up(
+            rearranged = clean_up(
                 translated.model,
                 builder,
                 weights_are_fixed=export_params and not keep_initializers_as_inputs,
@@ -112,7 +113,7 @@ def export(
             stacklevel=2,
         )
 
-    program = saving.Program(translated.model, captured)
+    program = Program(translated.model, captured, rearranged)
     if verify:
         from onnxscript_ops.verify import verify_export
 
@@ -121,7 +122,7 @@ def export(
         for node in graph.all_nodes():
             node.metadata_props.clear()
     if keep_initializers_as_inputs or not export_params:
-        weights = [x for x in graph.initializers.values() if builder.tensors[x].weight is not None]
+        weights = [x for x in graph.initializers.values() if builder.tensors[x].value is None]
         graph.inputs.extend(weights)
         for weight in [] if export_params else weights:
             del graph.initializers[str(weight.name)]

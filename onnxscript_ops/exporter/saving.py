@@ -7,32 +7,22 @@ import os
 import signal
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
-
-import torch
 
 
-class Program(torch.onnx.ONNXProgram):
-    """An ONNXProgram that saves atomically, and that the stock optimizer is kept away from."""
-
-    def save(self, destination: str | os.PathLike[str], **options: Any) -> None:
-        path = destination_of(destination)
-        if path.exists() and not path.is_file():  # a device or a pipe is written to, not replaced
-            return super().save(path, **options)
-        try:
-            with tempfile.TemporaryDirectory(prefix=".saving-", dir=path.parent) as folder:
-                super().save(Path(folder, path.name), **options)
-                _move_in(Path(folder), path)
-        except OSError as error:
-            message = (
-                f"Cannot write {path}: {error.strerror or error}. Earlier files are unchanged."
-            )
-            raise OSError(error.errno, message) from error
-
-    def optimize(self) -> None:
-        """Does nothing: `export` has made the changes that are exact, and the stock ones are not."""
+def atomically(destination: str | os.PathLike[str], write: Callable[[Path], None]) -> None:
+    """Have `write` save in a folder of its own, and then move what it wrote into place."""
+    path = destination_of(destination)
+    if path.exists() and not path.is_file():  # a device or a pipe is written to, not replaced
+        return write(path)
+    try:
+        with tempfile.TemporaryDirectory(prefix=".saving-", dir=path.parent) as folder:
+            write(Path(folder, path.name))
+            _move_in(Path(folder), path)
+    except OSError as error:
+        message = f"Cannot write {path}: {error.strerror or error}. Earlier files are unchanged."
+        raise OSError(error.errno, message) from error
 
 
 def destination_of(destination: str | os.PathLike[str]) -> Path:

@@ -18,7 +18,7 @@ from onnxscript_ops.exporter.slots import Slot, values
 from onnxscript_ops.exporter.translator import Translator
 from onnxscript_ops.graph import op as onnx_op
 from onnxscript_ops.graph.builder import Builder
-from onnxscript_ops.registry.calls import leaves, map_leaves
+from onnxscript_ops.registry.calls import leaves
 from onnxscript_ops.registry.declarations import declarations
 
 
@@ -30,12 +30,7 @@ def translation_table(*, target: str = targets.DEFAULT_TARGET) -> dict[Any, Call
     """
     targets.find(target)
     ours = [op for op, is_complex in declarations() if not is_complex]
-    stock = [op for op in torch_adapter.stock_operators() if _is_tensor_operator(op)]
-    return {op: _entry(op, target) for op in (*ours, *stock)}
-
-
-def _is_tensor_operator(op: Any) -> bool:
-    return isinstance(op, torch_adapter.OpOverload)
+    return {op: _entry(op, target) for op in (*ours, *torch_adapter.stock_operators())}
 
 
 def _entry(op: Any, target: str) -> Callable[..., Any]:

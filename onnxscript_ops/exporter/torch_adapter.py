@@ -62,7 +62,9 @@ def _innermost_source_lines() -> Iterator[None]:
     def with_source(self: Any, *args: Any, **kwargs: Any) -> torch.fx.Node:
         node = create_node(self, *args, **kwargs)
         frame: Any = sys._getframe(1)
-        while frame and frame.f_code.co_filename.startswith((_TORCH_FOLDER, "<frozen")):
+        while frame and frame.f_code.co_filename.startswith(
+            (_TORCH_FOLDER, "<frozen", "<eval_with_key")
+        ):
             frame = frame.f_back
         if frame and node.op == "call_function":
             code = frame.f_code
@@ -157,13 +159,15 @@ def _composite_kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
         return op.decompose(*args, **kwargs)
 
 
-@functools.cache
 def stock_operators() -> list[Any]:
-    """The operators that the stock exporter has translations for."""
+    """The operators that the stock exporter translates, or decomposes by a table of PyTorch's."""
     from onnxscript._framework_apis.torch_2_9 import get_torchlib_ops
 
     names = dict.fromkeys(entry.qualified_name for entry in get_torchlib_ops())
-    return [op for op in map(_registration._get_overload, names) if op is not None]
+    # Asked for torchvision's operators, the stock exporter imports it, or logs that it cannot.
+    known = (name for name in names if "torchvision" in sys.modules or "torchvision" not in name)
+    ops = (*map(_registration._get_overload, known), *_decomp.decomposition_table)
+    return [op for op in ops if isinstance(op, OpOverload) and not op._schema.is_mutable]
 
 
 def stock_node(op: Any) -> torch.fx.Node:

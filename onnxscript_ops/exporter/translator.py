@@ -14,10 +14,11 @@ from onnxscript_ops.exporter import custom, higher_order, mutation, origin, torc
 from onnxscript_ops.exporter.conformance import conform, stand_in
 from onnxscript_ops.exporter.decomposition import decompose
 from onnxscript_ops.exporter.folding import fold
+from onnxscript_ops.exporter.narrowing import narrowed
 from onnxscript_ops.exporter.slots import Slot, fakes, values
 from onnxscript_ops.graph import constant, convert
 from onnxscript_ops.graph.builder import Builder
-from onnxscript_ops.registry import aten, calls
+from onnxscript_ops.registry import WIDE, aten, calls
 from onnxscript_ops.registry.declarations import lookup
 
 _UNKNOWN = object()
@@ -39,15 +40,20 @@ class Translator:
         self.decomposing: list[Any] = []
         self.refused: dict[tuple[str, str], Unsupported] = {}
         self.first_error: Exception | None = None
-        #: Told of each node of the outermost graph, and of its slots.
-        self.observe: Callable[[torch.fx.Node, Any], None] = lambda node, slots: None
-        self._depth = 0
+        #: Told the name and the slots of each node that runs exactly once.
+        self.observe: Callable[[str, Any], None] = lambda name, slots: None
+        self._observed = True
 
-    def walk(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        """Translate a graph, given the slots of its placeholders. Returns those of its outputs."""
-        graph, enclosing = module.graph, self.builder.origin
+    def walk(
+        self, module: torch.fx.GraphModule, inputs: Sequence[Any], *, inline: bool = False
+    ) -> Any:
+        """Translate a graph, given the slots of its placeholders. Returns those of its outputs.
+
+        The nodes of an `inline` graph are named in the metadata; others go by the call around them.
+        """
+        graph, enclosing, was_observed = module.graph, self.builder.origin, self._observed
         slots = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
-        self._depth += 1
+        self._observed = was_observed and inline
         try:
             for node in _needed(graph):
                 args, kwargs = torch.fx.map_arg((node.args, node.kwargs), slots.__getitem__)
@@ -58,13 +64,12 @@ class Translator:
                 elif self.decomposing:
                     slots[node] = self.call(node.target, args, kwargs, node.meta.get("val"))
                 else:
-                    self.builder.origin = origin.describe(node, enclosing)
+                    self.builder.origin = origin.describe(node, enclosing, self._observed)
                     slots[node] = self.attempt(node.target, args, kwargs, node.meta.get("val"))
-                if self._depth == 1:
-                    self.observe(node, slots[node])
+                    if self._observed:
+                        self.observe(self.builder.origin["fx_node"], slots[node])
         finally:
-            self._depth -= 1
-            self.builder.origin = enclosing
+            self.builder.origin, self._observed = enclosing, was_observed
         return torch.fx.map_arg(graph.output_node().args[0], slots.__getitem__)
 
     def _attribute(self, held: Any) -> Any:
@@ -103,7 +108,7 @@ class Translator:
             ("pass target='onnx', for a runtime that has it", opset, targets.find("onnx"))
         )
         try:
-            for advice, builder.opset, builder.target in trials:  # noqa: B020
+            for advice, builder.opset, builder.target in trials:
                 try:
                     self.call(op, args, kwargs, fake)
                 except Refusal:
@@ -156,6 +161,7 @@ class Translator:
             this = calls.Call(op, fakes(slots), fake)
             result = calls.run(translation, this, calls.by_name(op, positional, named))
             if result is not NotImplemented:
+                result = narrowed(result, fake) if translation.compute == WIDE else result
                 result = conform(result, fake, cast=translation.compute is not None)
                 for name, value in this.writes.items():
                     slots[name].write(conform(value, slots[name].fake, cast=True))

@@ -69,15 +69,15 @@ def translate(
         mutation.may_write(node.target) for node in program.graph.nodes
     )
 
-    def observe(node: torch.fx.Node, slots: Any) -> None:
-        _mark_results(node, slots)
+    def observe(name: str, slots: Any) -> None:
+        _mark_results(name, slots)
         on_node()
 
     translator.observe = observe
     with builder.recording():
         builder.origin = {"aten_op": "input", "module": "", "source": "", "fx_node": ""}
         inputs, slots = _inputs(program, builder)
-        results = translator.walk(program.graph_module, list(slots.values()))
+        results = translator.walk(program.graph_module, list(slots.values()), inline=True)
         raise_refusals(translator)
         written = [name for name, slot in slots.items() if isinstance(slot, Slot) and slot.version]
         named = []
@@ -120,15 +120,7 @@ def _inputs(
             if spec.kind == InputKind.USER_INPUT:
                 slots[name] = _user_input(node.name, fake, inputs, builder)
             elif isinstance(contents := stored.get(spec.target or ""), torch.Tensor):
-                if torch_adapter.is_fake(contents):
-                    raise Refusal("", "it holds no data", "load the weights first")
-                key = (
-                    contents.data_ptr(),
-                    contents.dtype,
-                    contents.shape,
-                    contents.stride(),
-                    contents.is_conj(),
-                )
+                key = _identity(contents)
                 if key not in tied:
                     tied[key] = Slot(_stored(builder, contents, name, spec.kind), fake)
                 slots[name] = Slot(tied[key].read(), fake)
@@ -141,6 +133,19 @@ def _inputs(
     return inputs, slots
 
 
+def _identity(contents: torch.Tensor) -> Any:
+    """Equal for tied weights."""
+    if torch_adapter.is_fake(contents):
+        return id(contents)
+    return (
+        contents.data_ptr(),
+        contents.dtype,
+        contents.shape,
+        contents.stride(),
+        contents.is_conj(),
+    )
+
+
 def _user_input(name: str, fake: Any, inputs: list[ir.Value], builder: Builder) -> Any:
     if isinstance(fake, (torch.Tensor, *torch_adapter.SYMBOLS)):
         inputs.append(ir.Value(name=name))
@@ -149,6 +154,10 @@ def _user_input(name: str, fake: Any, inputs: list[ir.Value], builder: Builder) 
 
 
 def _stored(builder: Builder, contents: torch.Tensor, name: str, kind: InputKind) -> Any:
+    if torch_adapter.is_fake(contents):  # its data is to come from ONNXProgram.apply_weights
+        return builder.weight(
+            torch.empty(contents.shape, dtype=contents.dtype, device="meta"), name
+        )
     if kind == InputKind.CONSTANT_TENSOR:
         return constant(contents)
     if contents.is_complex():
@@ -156,7 +165,7 @@ def _stored(builder: Builder, contents: torch.Tensor, name: str, kind: InputKind
     return builder.weight(contents, name)
 
 
-def _mark_results(node: torch.fx.Node, slots: Any) -> None:
+def _mark_results(name: str, slots: Any) -> None:
     """Say on the ONNX nodes which FX results they hold, for `verify` and for readable names."""
     several = isinstance(slots, list | tuple)
     for position, slot in enumerate(slots if several else [slots]):
@@ -168,8 +177,8 @@ def _mark_results(node: torch.fx.Node, slots: Any) -> None:
         )
         for suffix, part in parts.items():
             producer = part.ir.producer() if isinstance(part, Tensor) else None
-            if producer is not None and producer.metadata_props.get("fx_node") == node.name:
-                entry = f"{part.ir.index()}={node.name}" + f":{position}" * several + suffix
+            if producer is not None and producer.metadata_props.get("fx_node") == name:
+                entry = f"{part.ir.index()}={name}" + f":{position}" * several + suffix
                 earlier = producer.metadata_props.get("fx_outputs")
                 producer.metadata_props["fx_outputs"] = f"{earlier},{entry}" if earlier else entry
 

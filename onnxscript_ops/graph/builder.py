@@ -36,7 +36,11 @@ EXCLUSIVE = threading.RLock()
 class Target(Protocol):
     """Decides which nodes serve a request on one runtime."""
 
-    name: str
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def is_standard(self) -> bool: ...
 
     def lower(self, builder: Builder, request: Request) -> list[Tensor]: ...
 
@@ -92,7 +96,7 @@ class Builder:
     def weight(self, contents: torch.Tensor, name: str) -> Tensor:
         stored = ir.Value(name=name, const_value=StoredTensor(contents))
         tensor = self.wrap(stored, contents.dtype, contents.shape)
-        tensor.weight = contents.detach()
+        tensor.weight = None if contents.is_meta else contents.detach()
         return tensor
 
     def constant(self, contents: torch.Tensor) -> Tensor:

@@ -21,6 +21,8 @@ class StoredTensor(ir.Tensor):
         super().__init__(tensor.detach(), dtype=dtypes.to_onnx(tensor.dtype))  # type: ignore[arg-type]
 
     def _array(self, tensor: Any) -> np.ndarray:
+        if tensor.is_meta:
+            raise ValueError(f"{self.name} holds no data: call apply_weights on the program first.")
         bits = tensor.resolve_neg().cpu().contiguous().view(_SAME_WIDTH[tensor.element_size()])
         return bits.numpy().view(self.dtype.numpy())
 
@@ -39,3 +41,17 @@ class StoredTensor(ir.Tensor):
         # A transposed weight is laid out a block at a time, so that saving needs little memory.
         for block in rows.split(max(1, _BLOCK_BYTES * len(rows) // max(1, self.nbytes))):
             file.write(self._array(block).reshape(-1).view(np.uint8).data)
+
+
+class ScaledTensor(StoredTensor):
+    """A weight times one factor for each row, multiplied only when it is written."""
+
+    def __init__(self, tensor: torch.Tensor, factors: torch.Tensor) -> None:
+        super().__init__(tensor)
+        self._factors = factors.reshape(-1, *[1] * (tensor.ndim - 1))
+
+    def numpy(self) -> np.ndarray:
+        return self._array(self.raw * self._factors)
+
+    def tofile(self, file: Any) -> None:
+        file.write(self.numpy().reshape(-1).view(np.uint8).data)

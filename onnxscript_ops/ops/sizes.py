@@ -137,8 +137,9 @@ def choose(condition: Scalar, a: Scalar, b: Scalar) -> Scalar:
 
 
 @implements(round)
-def rounded(x: Scalar, digits: int = 0) -> Scalar:
-    return x if _is_integer(x) else op.Round(x * 10.0**digits) / 10.0**digits
+def rounded(x: Scalar, digits: int | None = None) -> Scalar:
+    unit = 10.0 ** (digits or 0)
+    return x if _is_integer(x) else op.Round(x * unit) / unit
 
 
 implements(operator.neg)(lambda x: -x)

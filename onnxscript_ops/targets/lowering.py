@@ -64,9 +64,21 @@ class Target:
     #: Kernels that exist and give wrong results, as (operator, dtype).
     faults: frozenset[tuple[str, torch.dtype]] = frozenset()
 
+    @property
+    def is_standard(self) -> bool:
+        """Whether graphs are written for the standard alone, and for no runtime in particular."""
+        return self.kernels is None
+
+    def accepts(self, request: Request, opset: int) -> bool:
+        """Whether a node, spelled for `opset`, runs as it is."""
+        known = signature(request.op_type, opset)
+        return known is not None and all(
+            self._runs(request.op_type, opset, *typed) for typed in request.types(known).items()
+        )
+
     def has(self, op_type: str, dtype: torch.dtype, opset: int) -> bool:
         known = signature(op_type, opset)
-        return known is not None and self._runs(op_type, opset, known.inputs[0], dtype)
+        return known is not None and self._runs(op_type, opset, _data_variable(op_type, opset), dtype)
 
     def _runs(self, op_type: str, opset: int, variable: str, dtype: torch.dtype) -> bool:
         known = signature(op_type, opset)

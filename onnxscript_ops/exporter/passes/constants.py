@@ -7,19 +7,18 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnxscript_ops import runtimes
+from onnxscript_ops import runtimes, targets
 from onnxscript_ops.exporter.folding import LARGEST_NEW_CONSTANT
 from onnxscript_ops.exporter.passes.dead_code import subgraphs
 from onnxscript_ops.graph import Tensor, is_static
 from onnxscript_ops.graph.builder import RANDOM_OPS, Builder
+from onnxscript_ops.graph.schemas import Request
 
 #: Runtimes recognise a quantized model by these.
 _KEPT = RANDOM_OPS | {"QuantizeLinear", "DequantizeLinear"}
 
 
 def fold_constants(model: ir.Model, builder: Builder) -> None:
-    if builder.target.name == "onnx":  # its nodes may have no kernel in ONNX Runtime
-        return
     known: set[ir.Value] = set()
     nodes = []
     for node in model.graph.all_nodes():
@@ -32,8 +31,11 @@ def fold_constants(model: ir.Model, builder: Builder) -> None:
     wanted = [v for n in nodes for v in n.outputs if any(c not in folded for c in v.consumers())]
     if not wanted:
         return
-    session = runtimes.resolve().load(_model_of(nodes, wanted, model), optimize=False)
-    for value, contents in zip(wanted, session.run({}), strict=True):
+    try:
+        results = runtimes.resolve().load(_model_of(nodes, wanted, model), optimize=False).run({})
+    except runtimes.RuntimeFailure:  # a node may be invalid in a branch that is never taken
+        return
+    for value, contents in zip(wanted, results, strict=True):
         replacement = builder.constant(contents.clone())
         replacement.annotate()
         value.replace_all_uses_with(replacement.ir)
@@ -46,6 +48,10 @@ def _is_constant(tensor: Tensor | None) -> bool:
 def _may_fold(node: ir.Node, builder: Builder) -> bool:
     if node not in builder.operands or node.op_type in _KEPT or subgraphs(node):
         return False
+    if builder.target.is_standard:  # the node may have no sound kernel in ONNX Runtime
+        request = Request(node.op_type, builder.operands[node], {})
+        if not targets.find(targets.DEFAULT_TARGET).accepts(request, builder.opset):
+            return False
     sizes = [x.numel * x.dtype.itemsize for x in builder.operands[node] if x is not None]
     for value in node.outputs:
         tensor = builder.tensors[value]

@@ -2,31 +2,50 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import onnx_ir as ir
 import torch
 
+from onnxscript_ops.exporter.program import Rearranged
 from onnxscript_ops.graph import is_static
 from onnxscript_ops.graph.builder import Builder
 
+View = Callable[[torch.Tensor], torch.Tensor]
 
-def fold_into_weights(graph: ir.Graph, builder: Builder) -> None:
+
+def fold_into_weights(graph: ir.Graph, builder: Builder) -> dict[str, Rearranged]:
+    history: dict[ir.Value, tuple[str, list[View]]] = {}
     for node in graph.all_nodes():
         source = builder.tensors.get(node.inputs[0]) if node.inputs and node.inputs[0] else None
         if source is None or source.weight is None or node.outputs[0].is_graph_output():
             continue
         # A weight that is used in two forms is stored once.
-        if len(source.ir.uses()) == 1 and (view := _view(node, source.weight, builder)) is not None:
-            # Under the old name, `apply_weights` would put the wrong layout in its place.
-            rearranged = builder.weight(view, f"{source.ir.name}.{node.op_type.lower()}")
-            rearranged.annotate()
-            node.outputs[0].replace_all_uses_with(rearranged.ir)
+        if len(source.ir.uses()) == 1 and (view := _view(node, source.weight, builder)):
+            name, views = history.pop(source.ir, (str(source.ir.name), []))
+            result = builder.weight(view(source.weight), f"{name}.{node.op_type.lower()}")
+            result.annotate()
+            node.outputs[0].replace_all_uses_with(result.ir)
+            history[result.ir] = name, [*views, view]
+    return {name: Rearranged(value, _chained(views)) for value, (name, views) in history.items()}
 
 
-def _view(node: ir.Node, weight: torch.Tensor, builder: Builder) -> torch.Tensor | None:
+def _view(node: ir.Node, weight: torch.Tensor, builder: Builder) -> View | None:
     if node.op_type == "Transpose" and "perm" in node.attributes:
-        return weight.permute(*node.attributes["perm"].as_ints())
+        order = node.attributes["perm"].as_ints()
+        return lambda x: x.permute(*order)
     if node.op_type in ("Reshape", "Squeeze", "Unsqueeze") and weight.is_contiguous():
         result = builder.tensors.get(node.outputs[0])
         if result is not None and result.has_shape and is_static(*result.shape):
-            return weight.view(result.shape)  # type: ignore[arg-type]
+            shape = [int(size) for size in result.shape]
+            return lambda x: x.reshape(shape)
     return None
+
+
+def _chained(views: list[View]) -> View:
+    def remake(x: torch.Tensor) -> torch.Tensor:
+        for view in views:
+            x = view(x)
+        return x
+
+    return remake

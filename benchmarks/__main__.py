@@ -1,0 +1,119 @@
+"""Time our exporter, and the graphs that it writes, beside the stock exporter and PyTorch eager.
+
+Every figure is a gain, so above 1 is better. A graph that is wrong is not timed.
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import importlib
+import re
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import onnxscript_ops
+from benchmarks.case import Case, Function, apart, feed, load, quieten
+
+COLUMNS = ("latency", "export", "memory", "nodes", "vs_eager")
+SESSIONS = 4  # each lays its buffers out differently, which alone can move a time by 30%
+ROUNDS, ROUND_SECONDS = 4, 0.05
+
+
+def built(build: Callable[[], Case]) -> Case:
+    quieten()
+    torch.manual_seed(0)
+    return build()
+
+
+def export_cost(
+    build: Callable[[], Case], ours: bool, opset: int | None, path: Path
+) -> list[float]:
+    """CPU seconds to export and save, peak memory, and nodes."""
+    export = onnxscript_ops.export if ours else torch.onnx.export
+    case = built(build)
+    export(Function(torch.relu), (torch.ones(2),), verbose=False)  # imports are not counted
+    start = time.process_time()
+    program = export(
+        case.model,
+        case.args,
+        dynamic_shapes=case.dynamic_shapes,
+        opset_version=opset,
+        verbose=False,
+    )
+    program.save(path)
+    seconds = time.process_time() - start
+    nodes = sum(node.op_type != "Constant" for node in program.model.graph.all_nodes())
+    return [seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, max(1, nodes)]
+
+
+def check(build: Callable[[], Case], path: Path, provider: str) -> None:
+    built(build).check(load(str(path), threads=4, provider=provider))  # some kernels race
+
+
+def latencies(build: Callable[[], Case], paths: list[Path], provider: str) -> list[float]:
+    """The best time for one call of each graph, and then of PyTorch eager, measured in turns."""
+    case = built(build)
+    torch.set_grad_enabled(False)
+    sessions = [load(str(path), provider=provider) for path in paths]
+    runs: list[Any] = [functools.partial(s.run, None, feed(s, case.args)) for s in sessions]
+    runs.append(functools.partial(case.model, *case.args))
+    clock = time.process_time if provider == "CPU" else time.perf_counter
+    best = [float("inf")] * len(runs)
+    for _ in range(ROUNDS):
+        for index, run in enumerate(runs):
+            calls, start = 0, clock()
+            while (elapsed := clock() - start) < ROUND_SECONDS:
+                run()
+                calls += 1
+            best[index] = min(best[index], elapsed / calls)
+    return best
+
+
+def gains(build: Callable[[], Case], opset: int | None, provider: str) -> list[float]:
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, "stock.onnx"), Path(folder, "ours.onnx")]
+        stock_cost = apart(export_cost, build, False, None, paths[0])
+        our_cost = apart(export_cost, build, True, opset, paths[1])
+        apart(check, build, paths[1], provider)
+        trials = [apart(latencies, build, paths, provider) for _ in range(SESSIONS)]
+    stock, ours, eager = map(min, zip(*trials))
+    return [stock / ours, *(a / b for a, b in zip(stock_cost, our_cost)), eager / ours]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("group", nargs="?", choices=["blocks", "models"], help="default: both")
+    parser.add_argument("--only", default="", help="a regular expression on the case's name")
+    parser.add_argument("--opset", type=int, help="for our graph; stock's stays at its default")
+    parser.add_argument("--provider", default="CPU", help="such as CUDA; eager stays on the CPU")
+    options = parser.parse_args()
+
+    failed = False
+    for group in [options.group] if options.group else ["blocks", "models"]:
+        print(group, *COLUMNS, sep="\t")
+        rows = []
+        for name, build in vars(importlib.import_module(f"benchmarks.cases.{group}")).items():
+            if not name.startswith("case_") or not re.search(options.only, name[5:]):
+                continue
+            try:
+                rows.append(gains(build, options.opset, options.provider))
+                print(name[5:], *(f"{gain:.2f}" for gain in rows[-1]), sep="\t", flush=True)
+            except Exception as error:
+                failed = True
+                print(name[5:], "failed", " ".join(str(error).split())[:200], sep="\t", flush=True)
+        for label, summary in (("# worst", min), ("# geomean", statistics.geometric_mean)):
+            print(label, *(f"{summary(column):.2f}" for column in zip(*rows)), sep="\t")
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()

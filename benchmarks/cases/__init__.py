@@ -1,0 +1,1 @@
+"""What is timed: pretrained models, and blocks that are common in them."""

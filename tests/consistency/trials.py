@@ -95,7 +95,7 @@ class Runner:
                 calls = [trial.call for trial in trials]
                 for call, results in mode[trials[0].mode](calls, trials[0].opset):
                     if message := difference(call, results):
-                        replayed = "" if call in calls else f", replayed as {call}"
+                        replayed = f", replayed as {call}" * (trials[0].mode == "dynamic")
                         return Outcome("wrong", message + replayed)
         except _Untraceable:
             return UNTRACEABLE

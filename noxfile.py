@@ -1,0 +1,220 @@
+"""The project's tasks. `nox --list` shows them; what follows `--` goes to the tool that one runs.
+
+Most sessions share the environment in `.nox/project`, which is installed again only when
+`pyproject.toml` changes.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import shutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import nox
+
+nox.options.sessions = ["lint", "typecheck", "test"]
+
+ROOT = Path(__file__).resolve().parent
+PYPROJECT = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
+TORCH = "2.13.0"
+CPU_WHEELS = "https://download.pytorch.org/whl/cpu"
+SUITE = "tests/consistency/test_overloads.py"
+IN_PARALLEL = ["--numprocesses=auto", "--dist=worksteal"]
+
+
+def run(session: nox.Session, *command: str | Path, env: dict[str, str] | None = None) -> None:
+    """Commands inherit the caller's variables, such as HF_HUB_* and pip's."""
+    session.run(*map(str, command), env=env, external=True)
+
+
+def pip(session: nox.Session, python: Path | str, *arguments: str) -> None:
+    # Most of PyTorch is never imported, so compiling it beforehand is time lost.
+    run(session, python, "-m", "pip", "install", "--quiet", "--no-compile", *arguments)
+
+
+def install_torch(session: nox.Session, python: Path | str, version: str) -> None:
+    """On Linux the usual wheel brings gigabytes of CUDA, so look for a CPU build first."""
+    if sys.platform == "linux":
+        for place in ([], ["--index-url", CPU_WHEELS, "--retries=1", "--timeout=15"]):
+            try:
+                pip(session, python, "--no-deps", f"torch=={version}+cpu", *place)
+                return
+            except nox.command.CommandFailed:
+                continue
+        session.warn(f"No CPU build of torch {version} can be had: installing the usual one.")
+    pip(session, python, f"torch=={version}")
+
+
+def prepared(name: str, recipe: str, install: Callable[[Path], None]) -> Path:
+    """The folder `.nox/<name>`, filled by `install` unless this recipe has been completed there."""
+    folder = ROOT / ".nox" / name
+    stamp = folder / f"ready-{hashlib.sha256(f'{ROOT} {recipe}'.encode()).hexdigest()[:16]}"
+    if not stamp.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        for earlier in folder.glob("ready-*"):
+            earlier.unlink()
+        install(folder)
+        stamp.touch()
+    return folder
+
+
+def python_in(folder: Path) -> Path:
+    return folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+
+
+def new_python(session: nox.Session, folder: Path) -> Path:
+    if not python_in(folder).exists():
+        run(session, sys.executable, "-m", "venv", folder)
+    return python_in(folder)
+
+
+def project(session: nox.Session) -> Path:
+    """The Python of the shared environment."""
+
+    def install(folder: Path) -> None:
+        python = new_python(session, folder)
+        install_torch(session, python, TORCH)
+        pip(session, python, "--editable", ".[test,lint]")
+
+    return python_in(prepared("project", TORCH + PYPROJECT, install))
+
+
+def pytest(session: nox.Session, python: Path | str, *arguments: str, **env: str) -> None:
+    # The tensors are tiny, and each core has a worker of its own.
+    run(session, python, "-m", "pytest", *arguments, env={"OMP_NUM_THREADS": "1", **env})
+
+
+@nox.session(python=False)
+def test(session: nox.Session) -> None:
+    """Run all tests in parallel, or in one process those that the arguments choose: -- -k glu"""
+    pytest(session, project(session), *(session.posargs or ["--quiet", *IN_PARALLEL]))
+
+
+@nox.session(python=False)
+def test_full(session: nox.Session) -> None:
+    """Run the consistency suite's whole matrix, or one machine's share of it: -- --shard 2/8"""
+    pytest(session, project(session), SUITE, "--full", "--quiet", *IN_PARALLEL, *session.posargs)
+
+
+@nox.session(python=False)
+def lint(session: nox.Session) -> None:
+    """Check style, formatting and the direction of imports."""
+    python = project(session)
+    run(session, python, "-m", "ruff", "check", ".")
+    run(session, python, "-m", "ruff", "format", "--check", ".")
+    run(session, python.with_name("lint-imports"))
+
+
+@nox.session(python=False)
+def typecheck(session: nox.Session) -> None:
+    """Check the package's types."""
+    run(session, project(session), "-m", "mypy", *(session.posargs or ["onnxscript_ops"]))
+
+
+@nox.session(python=False)
+def docs(session: nox.Session) -> None:
+    """Write docs/operators.md again, after a change to the translations or the known failures."""
+    run(session, project(session), "-m", "scripts.operator_table")
+
+
+@nox.session(python=False)
+def demo(session: nox.Session) -> None:
+    """Export a pretrained model, and print its error against PyTorch."""
+    run(session, project(session), "examples/minilm.py", *session.posargs)
+
+
+@nox.session(python=False)
+def bench(session: nox.Session) -> None:
+    """Time our graphs and our exporter against the stock ones."""
+    run(session, project(session), "-m", "benchmarks", *session.posargs)
+
+
+@nox.session(python=False)
+def sweep(session: nox.Session) -> None:
+    """Export many model architectures, and compare each with PyTorch."""
+    run(session, project(session), "-m", "benchmarks.sweep", *session.posargs)
+
+
+def runtime_package(session: nox.Session, requirement: str) -> Path:
+    """An environment with one build of ONNX Runtime, since builds cannot share one."""
+
+    def install(folder: Path) -> None:
+        pip(session, new_python(session, folder), requirement)
+
+    return prepared(session.name, requirement, install)
+
+
+def on_runtime(session: nox.Session, runtime: str, target: str, share: str, **env: str) -> None:
+    """The suite on another runtime: by default, the share that its known failures come from."""
+    files = [SUITE, "tests/verify/test_other_platforms.py"]
+    options = [f"--runtime={runtime}", f"--target={target}", "--print-rows", "--quiet"]
+    chosen = session.posargs or [f"--shard={share}", *IN_PARALLEL]
+    pytest(session, project(session), *files, *options, *chosen, **env)
+
+
+@nox.session(python=False)
+def ort_1_20(session: nox.Session) -> None:
+    """Run the consistency suite on ONNX Runtime 1.20.1."""
+    place = str(runtime_package(session, "onnxruntime==1.20.1"))
+    runtime = f"onnxruntime@{place}"
+    on_runtime(session, runtime, "onnxruntime-1.20", "1/8", ONNXSCRIPT_OPS_ORT_1_20=place)
+
+
+@nox.session(python=False)
+def openvino(session: nox.Session) -> None:
+    """Run the consistency suite on ONNX Runtime's OpenVINO provider."""
+    place = str(runtime_package(session, "onnxruntime-openvino==1.24.1"))
+    runtime = f"onnxruntime:OpenVINO@{place}"
+    on_runtime(session, runtime, "openvino", "1/16", ONNXSCRIPT_OPS_OPENVINO=place)
+
+
+@nox.session(python=False)
+def web(session: nox.Session) -> None:
+    """Run the consistency suite on onnxruntime-web, under Node."""
+    package, npm = "onnxruntime-web@1.31.1", shutil.which("npm")
+    if npm is None:
+        session.error("This session needs Node.js, and there is no npm on the PATH.")
+
+    def install(folder: Path) -> None:
+        run(session, npm, "install", "--prefix", folder, "--no-audit", "--no-fund", package)
+
+    place = str(prepared(session.name, package, install))
+    on_runtime(session, f"web@{place}", "onnxruntime", "1/16", ONNXSCRIPT_OPS_WEB=place)
+
+
+def with_versions(session: nox.Session, *requirements: str, torch: str = TORCH) -> None:
+    """Run the tests in the session's own environment. These take long: run them by hand."""
+    python = session.virtualenv.bin + os.sep + "python"
+    install_torch(session, python, torch)
+    pip(session, python, *requirements, "--editable", ".[test]")
+    pytest(session, python, *(session.posargs or ["--quiet", *IN_PARALLEL]))
+
+
+@nox.session(reuse_venv=True)
+@nox.parametrize("version", [TORCH, "2.14.1"], ids=[TORCH, "2.14.1"])
+def torch(session: nox.Session, version: str) -> None:
+    """Run the tests with one version of PyTorch."""
+    with_versions(session, torch=version)
+
+
+@nox.session(reuse_venv=True)
+def oldest(session: nox.Session) -> None:
+    """Run the tests with the oldest onnx, onnx-ir, onnxscript and onnxruntime that are declared."""
+    floors = re.findall(r'^ +"(onnx[\w-]*)>=([\d.]+)[^;"]*(;[^"]*)?"', PYPROJECT, re.MULTILINE)
+    with_versions(session, *(f"{name}=={floor}{marker}" for name, floor, marker in floors))
+
+
+@nox.session
+def newest(session: nox.Session) -> None:
+    """Run the tests with the newest ones, which is what a fresh environment gets."""
+    with_versions(session)
+
+
+@nox.session(python=["3.10", "3.13"], reuse_venv=True)
+def python(session: nox.Session) -> None:
+    """Run the tests with one version of Python."""
+    with_versions(session)

@@ -1,0 +1,102 @@
+"""Writes docs/operators.md from the registry and the known failures.
+
+Run it as `nox -s docs`, or `python -m scripts.operator_table`.
+"""
+
+from __future__ import annotations
+
+import collections
+import pathlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tests.consistency import known, sources
+from tests.consistency.calls import dtype_name
+
+PAGE = pathlib.Path(__file__).resolve().parents[1] / "docs" / "operators.md"
+
+INTRODUCTION = """\
+# Supported operators
+
+<!-- Generated from the registry and tests/consistency/known/. Run `nox -s docs` to update it. -->
+
+{direct} overloads have a translation of their own. Any other goes through PyTorch's decomposition
+into those, and an in-place or `out=` form through its functional one. To learn what a model needs
+that is missing, run `onnxscript-ops ops model.pt2`.
+
+Every overload on this page is in the [consistency suite](testing.md). A name without a namespace
+is ATen's, and the overloads of an operator follow it in brackets unless `default` is the only one.
+"""
+FAILURES = {
+    "refused": "refused at export",
+    "wrong": "other results",
+    "load": "does not load",
+    "run": "fails to run",
+    None: "crashes or hangs",
+}
+
+
+def names(ops: Iterable[Any]) -> str:
+    """`add` (Scalar, Tensor), `relu`, and so on."""
+    overloads = collections.defaultdict(list)
+    for op in sorted(ops, key=str):
+        operator, _, overload = str(op).removeprefix("aten.").rpartition(".")
+        overloads[operator].append(overload)
+    return ", ".join(
+        f"`{operator}`" + ("" if each == ["default"] else f" ({', '.join(each)})")
+        for operator, each in overloads.items()
+    )
+
+
+def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    def escaped(cell: str) -> str:
+        return " ".join(cell.split()).replace("|", "\\|").replace("<", "&lt;")
+
+    lines = [head, ["---"] * len(head), *rows]
+    return "".join(f"| {' | '.join(map(escaped, line))} |\n" for line in lines)
+
+
+def scope(row: known.Row) -> str:
+    parts = [
+        row.dtypes and ", ".join(map(dtype_name, row.dtypes)),
+        row.modes and " or ".join(row.modes),
+        row.opsets and "opset " + ", ".join(map(str, row.opsets)),
+        (row.when or row.everywhere) and "some calls",
+    ]
+    return "; ".join(filter(None, parts)) or "any"
+
+
+def failures(rows: Sequence[known.Row], with_platform: bool) -> str:
+    def cells(row: known.Row) -> list[str]:
+        ops = "any, such as " * row.everywhere + names(row.ops)
+        return [str(row.on)] * with_platform + [ops, scope(row), FAILURES[row.failure], row.reason]
+
+    head = ["Platform"] * with_platform + ["Overloads", "When", "Outcome", "Why"]
+    return table(head, sorted(map(cells, rows)))
+
+
+def page() -> str:
+    by_module, decomposed = collections.defaultdict(set), set()
+    for op in sources.subjects():
+        (by_module[min(sources.families(op))] if sources.is_ours(op) else decomposed).add(op)
+    rows = known.rows()
+    never = {op for row in rows if scope(row) == "any" and row.on == known.On() for op in row.ops}
+    verified = [row for row in rows if not row.reported]
+    sections = {
+        "Translated directly": table(
+            ["Module of `onnxscript_ops.ops`", "Overloads"],
+            ([f"`{module}`", names(ops)] for module, ops in sorted(by_module.items())),
+        ),
+        "Left to PyTorch's decompositions": names(decomposed - never) + "\n",
+        "Known limits": failures([row for row in verified if row.on == known.On()], False),
+        "Known failures of one platform": failures(
+            [row for row in verified if row.on != known.On()], True
+        ),
+        "Reported by others, not verified": failures([row for row in rows if row.reported], True),
+    }
+    introduction = INTRODUCTION.format(direct=sum(map(len, by_module.values())))
+    return "\n".join([introduction, *(f"## {title}\n\n{text}" for title, text in sections.items())])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8", newline="\n")

@@ -14,18 +14,22 @@ from onnxscript_ops.graph import (
     arange,
     constant,
     expand,
+    flatten,
     full,
     is_static,
     native,
     op,
+    opset,
     product,
     reduce_any,
     reduce_max,
     reshape,
-    unsqueeze,
+    transpose,
     where,
     wide,
 )
+
+_ATTENTION_SINCE = 23
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -143,7 +147,7 @@ def bias_and_guard(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Callable[[
     """
     mask = unexpanded(mask)
     if not _may_hide_a_row(mask):
-        return as_bias(mask, dtype), lambda rows: rows
+        return as_bias(mask, dtype), _unchanged
     if mask.is_float:
         blind = reduce_max(mask, -1, keepdim=True) == -torch.inf
         return mask.to(dtype), lambda rows: where(blind, 0, rows)
@@ -153,34 +157,20 @@ def bias_and_guard(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Callable[[
     return where(mask, 0, hidden), lambda rows: rows * sees.to(dtype)
 
 
-def _fits_one_node(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: Scalar) -> bool:
-    """Whether ONNX's Attention can say it, and its kernels are right.
-
-    They take a row of the lowest finite number for a hidden one, so a float mask is left out.
-    """
+def _fits_one_node(q: Tensor, k: Tensor, v: Tensor, scale: Scalar, grouped: bool) -> bool:
+    """Whether ONNX's Attention can say it."""
     return (
-        native("Attention", q.dtype)
+        opset() >= _ATTENTION_SINCE
         and q.dtype != torch.float64  # the scale is a float32 attribute
         and q.ndim == k.ndim == v.ndim == 4
         and q.shape[0] == k.shape[0] == v.shape[0]
-        and q.shape[1] == k.shape[1] == v.shape[1]
-        and is_static(q.shape[1], q.shape[3], v.shape[3])
+        and k.shape[1] == v.shape[1]
+        and (grouped or q.shape[1] == k.shape[1])
+        and is_static(q.shape[1], k.shape[1], q.shape[3], v.shape[3])
         and 0 not in (*q.shape, *k.shape, *v.shape)
         and isinstance(scale, int | float)
         and scale > 0
-        and (mask is None or not mask.is_float)
     )
-
-
-def _one_node(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float
-) -> Tensor:
-    if mask is not None:  # the kernels do not broadcast it over queries or keys
-        mask = unexpanded(mask)
-        mask = expand(mask, [*mask.shape[:-2], q.shape[2], k.shape[2]])
-        mask = unsqueeze(mask, 0) if mask.ndim == 3 else mask
-    shape = [*q.shape[:3], v.shape[3]]
-    return op.Attention(q, k, v, mask, is_causal=int(causal), scale=scale, shape=shape)
 
 
 def attend(
@@ -202,14 +192,30 @@ def attend(
     if causal and mask is not None:
         earlier = causal_mask(q.shape[-2], k.shape[-2])
         mask, causal = where(earlier, mask, -torch.inf) if mask.is_float else mask & earlier, False
-    if on_weights is None and _fits_one_node(q, k, v, mask, scale):
-        return _one_node(q, k, v, mask, causal, scale)
+    if on_weights is not None or not _fits_one_node(q, k, v, scale, grouped):
+        return attend_in_steps(q, k, v, mask, causal, scale, grouped, on_weights)
+    if mask is not None:  # Attention pads a mask that is short of keys, and kernels want each query
+        mask = unexpanded(mask)
+        mask = mask.to(dtype) if mask.is_float else mask
+        mask = expand(mask, [*(1, 1, *mask.shape[:-2])[-2:], q.shape[2], k.shape[2]])
+    shape = [*q.shape[:3], v.shape[3]]
+    return op.Attention(q, k, v, mask, is_causal=int(causal), scale=scale, shape=shape)
 
-    if mask is not None:
-        bias, guard = bias_and_guard(mask, dtype)
-    else:
-        bias = causal_bias(q.shape[-2], k.shape[-2], dtype) if causal else None
-        guard = lambda rows: rows  # noqa: E731
+
+def attend_in_steps(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: Scalar,
+    grouped: bool,
+    on_weights: Callable[[Tensor], Tensor] | None = None,
+) -> Tensor:
+    """As two products and a softmax. It is causal or has a mask, not both."""
+    bias, guard = (None, _unchanged) if mask is None else bias_and_guard(mask, q.dtype)
+    if causal:
+        bias = causal_bias(q.shape[-2], k.shape[-2], q.dtype)
     # Folded heads can stay folded throughout if every head and query has the same mask.
     same_mask = bias is None or all(size == 1 for size in bias.shape[-3:-1])
     if grouped and same_mask and on_weights is None and _shares_heads(q, k):
@@ -217,8 +223,21 @@ def attend(
             weights = _softmax(_product(_folded(q, k.shape[-3]), k, scale), bias)
             return _unfolded(guard(weights @ v), q)
     weights = _softmax(scores(q, k, scale, grouped), bias)
-    return guard(weighted_sum(on_weights(weights) if on_weights else weights, v, grouped))
+    return guard(weighted_sum((on_weights or _unchanged)(weights), v, grouped))
 
 
 def _softmax(scores: Tensor, bias: Tensor | None) -> Tensor:
     return op.Softmax(scores if bias is None else scores + bias, axis=-1)
+
+
+def _unchanged(x: Tensor) -> Tensor:
+    return x
+
+
+def split_heads(x: Tensor, heads: Dim) -> Tensor:
+    """[batch, position, feature] as [batch, head, position, width]."""
+    return transpose(reshape(x, [*x.shape[:2], heads, x.shape[2] // heads]), 1, 2)
+
+
+def merge_heads(x: Tensor) -> Tensor:
+    return flatten(transpose(x, 1, 2), 2)

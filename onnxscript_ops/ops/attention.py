@@ -26,7 +26,7 @@ from onnxscript_ops.ops.softmax import safe_softmax
 from onnxscript_ops.registry import RESULT, AsIs, aten, call, implements
 
 
-def _dropout(weights: Tensor, p: float) -> Tensor:
+def drop(weights: Tensor, p: float) -> Tensor:
     if p == 1:
         return weights * 0
     return op.Dropout(weights, constant(p, torch.float32), True, shape=weights.shape)
@@ -43,7 +43,7 @@ def scaled_dot_product_attention(
     scale: Scalar | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    dropout = functools.partial(_dropout, p=dropout_p) if dropout_p else None
+    dropout = functools.partial(drop, p=dropout_p) if dropout_p else None
     return attention.attend(
         query,
         key,
@@ -87,7 +87,7 @@ def attention_math(
         weights = where(dropout_mask.to(torch.bool), weights, 0)
         value = value / (1 - dropout_p)
     elif dropout_p:
-        weights = _dropout(weights, dropout_p)
+        weights = drop(weights, dropout_p)
     return attention.weighted_sum(weights, value, enable_gqa), weights
 
 

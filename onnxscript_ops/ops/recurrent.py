@@ -1,0 +1,216 @@
+"""LSTM, GRU and Elman networks, and their cells."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from onnxscript_ops.graph import (
+    Tensor,
+    concat,
+    constant,
+    flatten,
+    flip,
+    is_static,
+    loop,
+    narrow,
+    native,
+    op,
+    reshape,
+    stack,
+    take,
+    transpose,
+)
+from onnxscript_ops.numerics.attention import working_dtype
+from onnxscript_ops.numerics.moments import affine
+from onnxscript_ops.ops.attention import drop
+from onnxscript_ops.registry import RESULT, WIDE, aten, implements
+
+State = Sequence[Tensor]  # the hidden state and, for an LSTM, the cell's
+
+
+class _Weights(NamedTuple):
+    """One direction of one layer."""
+
+    input: Tensor
+    hidden: Tensor
+    input_bias: Tensor | None = None
+    hidden_bias: Tensor | None = None
+    projection: Tensor | None = None
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return x @ weight.mT if bias is None else x @ weight.mT + bias
+
+
+def _gates(x: Tensor, count: int) -> list[Tensor]:
+    width = x.shape[-1] // count
+    return [narrow(x, -1, gate * width, width) for gate in range(count)]
+
+
+def _lstm_step(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+    admit, forget, candidate, emit = _gates(from_input + from_hidden, 4)
+    cell = op.Sigmoid(forget) * state[1] + op.Sigmoid(admit) * op.Tanh(candidate)
+    return op.Sigmoid(emit) * op.Tanh(cell), cell
+
+
+def _gru_step(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+    x, h = _gates(from_input, 3), _gates(from_hidden, 3)
+    reset, update = op.Sigmoid(x[0] + h[0]), op.Sigmoid(x[1] + h[1])
+    candidate = op.Tanh(x[2] + reset * h[2])
+    return [candidate + update * (state[0] - candidate)]
+
+
+def _elman_step(activation: str, from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+    return [getattr(op, activation)(from_input + from_hidden)]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Kind:
+    op_type: str
+    #: PyTorch's gates in ONNX's order.
+    gate_order: tuple[int, ...]
+    step: Callable[[Tensor, Tensor, State], State]
+    #: The node's attributes, given the number of directions.
+    attributes: Callable[[int], dict[str, Any]]
+
+
+def _elman(activation: str) -> _Kind:
+    step = functools.partial(_elman_step, activation)
+    return _Kind("RNN", (0,), step, lambda directions: {"activations": [activation] * directions})
+
+
+_LSTM = _Kind("LSTM", (0, 3, 1, 2), _lstm_step, lambda _: {})
+_GRU = _Kind("GRU", (1, 0, 2), _gru_step, lambda _: {"linear_before_reset": 1})
+_ELMAN_TANH, _ELMAN_RELU = _elman("Tanh"), _elman("Relu")
+
+
+def _is_zero(x: Tensor) -> bool:
+    while source := x.made_by("Expand") or x.made_by("Slice"):
+        x = source[0]
+    return x.value is not None and not x.value.any()
+
+
+def _has_node(kind: _Kind, weights: _Weights) -> bool:
+    if weights.projection is not None or not is_static(*weights.hidden.shape):
+        return False
+    # For these two, a loop is the only way round a faulty kernel.
+    unusual = weights.hidden.dtype == torch.float64 or kind is _ELMAN_RELU
+    return not unusual or native(kind.op_type, weights.hidden.dtype)
+
+
+def _layer_as_node(
+    kind: _Kind, x: Tensor, state: State, directions: list[_Weights]
+) -> tuple[Tensor, State]:
+    count, width = len(directions), int(directions[0].hidden.shape[1])
+    gates = len(kind.gate_order)
+
+    def reordered(parts: list[Any], shape: list[Any]) -> Tensor:
+        joined = concat(parts, 0)
+        if gates > 1:
+            rows = torch.arange(len(parts) * gates * width, device="cpu").view(-1, gates, width)
+            joined = take(joined, constant(rows[:, list(kind.gate_order)].flatten()), 0)
+        return reshape(joined, [count, *shape])
+
+    biases = [b for w in directions for b in (w.input_bias, w.hidden_bias) if b is not None]
+    y, *final = getattr(op, kind.op_type)(
+        x,
+        reordered([w.input for w in directions], [gates * width, x.shape[2]]),
+        reordered([w.hidden for w in directions], [gates * width, width]),
+        reordered(biases, [2 * gates * width]) if biases else None,
+        None,
+        *(None if _is_zero(part) else part for part in state),
+        hidden_size=width,
+        direction="bidirectional" if count == 2 else "forward",
+        **kind.attributes(count),
+        outputs=1 + len(state),
+        shape=[x.shape[0], count, x.shape[1], width],
+    )
+    return flatten(transpose(y, 1, 2), 2), final
+
+
+def _scan(kind: _Kind, x: Tensor, state: State, weights: _Weights) -> tuple[Tensor, State]:
+    from_input = _linear(x, weights.input, weights.input_bias)
+    recurrent = weights.hidden.mT
+    projection = None if weights.projection is None else weights.projection.mT
+
+    def step(time: Tensor, *state: Tensor) -> list[Tensor]:
+        from_hidden = affine(state[0] @ recurrent, None, weights.hidden_bias)
+        hidden, *rest = kind.step(from_input[time], from_hidden, state)
+        hidden = hidden if projection is None else hidden @ projection
+        return [hidden, *rest, hidden]
+
+    *final, y = loop(x.shape[0], step, state)
+    y.refine([x.shape[0], *state[0].shape])
+    return y, final
+
+
+def _layer_as_loops(
+    kind: _Kind, x: Tensor, state: State, directions: list[_Weights]
+) -> tuple[Tensor, State]:
+    outputs, finals = [], []
+    for index, weights in enumerate(directions):
+        time = [0] * index  # the second direction runs backwards
+        y, final = _scan(kind, flip(x, time), [part[index] for part in state], weights)
+        outputs.append(flip(y, time))
+        finals.append(final)
+    return concat(outputs, 2), [stack(parts, 0) for parts in zip(*finals)]
+
+
+def _grouped(params: Sequence[Tensor], groups: int, has_biases: bool) -> list[_Weights]:
+    size = len(params) // groups
+    rows = [list(params[start : start + size]) for start in range(0, len(params), size)]
+    return [
+        _Weights(*row) if has_biases else _Weights(*row[:2], None, None, *row[2:]) for row in rows
+    ]
+
+
+def _register(kind: _Kind, network_op: Any, cell_op: Any) -> None:
+    @implements(network_op, compute=RESULT)
+    def network(
+        x: Tensor,
+        hx: Tensor | Sequence[Tensor],
+        params: Sequence[Tensor],
+        has_biases: bool,
+        num_layers: int,
+        dropout: float,
+        train: bool,
+        bidirectional: bool,
+        batch_first: bool,
+    ) -> list[Tensor]:
+        dtype = working_dtype(x.dtype)
+        initial = [part.to(dtype) for part in ([hx] if isinstance(hx, Tensor) else hx)]
+        count = 1 + bidirectional
+        weights = _grouped([p.to(dtype) for p in params], num_layers * count, has_biases)
+        run = _layer_as_node if _has_node(kind, weights[0]) else _layer_as_loops
+        x, finals = (transpose(x, 0, 1) if batch_first else x).to(dtype), []
+        for first in range(0, len(weights), count):
+            if first and train and dropout:
+                x = drop(x, dropout)
+            state = [narrow(part, 0, first, count) for part in initial]
+            x, final = run(kind, x, state, weights[first : first + count])
+            finals.append(final)
+        return [transpose(x, 0, 1) if batch_first else x, *(concat(p, 0) for p in zip(*finals))]
+
+    @implements(cell_op, compute=WIDE)
+    def cell(
+        x: Tensor,
+        hx: Tensor | Sequence[Tensor],
+        w_ih: Tensor,
+        w_hh: Tensor,
+        b_ih: Tensor | None,
+        b_hh: Tensor | None,
+    ) -> Tensor | State:
+        state = [hx] if isinstance(hx, Tensor) else hx
+        new = kind.step(_linear(x, w_ih, b_ih), _linear(state[0], w_hh, b_hh), state)
+        return new[0] if isinstance(hx, Tensor) else new
+
+
+_register(_LSTM, aten.lstm.input, aten.lstm_cell.default)
+_register(_GRU, aten.gru.input, aten.gru_cell.default)
+_register(_ELMAN_TANH, aten.rnn_tanh.input, aten.rnn_tanh_cell.default)
+_register(_ELMAN_RELU, aten.rnn_relu.input, aten.rnn_relu_cell.default)

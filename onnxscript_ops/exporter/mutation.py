@@ -105,7 +105,9 @@ def with_aliases(
         if op.is_view or torch_adapter.is_composite(op):
             witness = translator.fake_result(op, args, kwargs)
 
-    def slot(value: Any, like: Any, seen: Any, index: int | None) -> Slot:
+    def slot(value: Any, like: Any, seen: Any, index: int | None) -> Any:
+        if isinstance(like, list | tuple):  # a list among the results, as histogramdd's edges
+            return [Slot(*parts) for parts in zip(value, like)]
         base = next((x for x in given if torch_adapter.shares_storage(x.fake, seen)), None)
         if base is None:
             return Slot(value, like)

@@ -45,12 +45,25 @@ def capturing(dynamic: bool) -> Iterator[None]:
         stack.enter_context(_size_oblivious())
         stack.enter_context(mock.patch.object(_flags, "_is_onnx_exporting", True))
         stack.enter_context(_innermost_source_lines())
+        stack.enter_context(_unique_along_negative_axes())
         if dynamic:  # PyTorch's own RNN decompositions unroll, which fixes the length
             from torch.export import _patches
 
             stack.enter_context(_patches.register_lstm_while_loop_decomposition())
             stack.enter_context(_patches.register_gru_while_loop_decomposition())
         yield
+
+
+def _unique_along_negative_axes() -> contextlib.AbstractContextManager[Any]:
+    """PyTorch's fake unique_consecutive has the wrong rank for `dim=-1`."""
+    from torch._subclasses import fake_impls
+
+    unique = fake_impls._unique
+
+    def wrapped(mode: Any, op: Any, x: Any, dim: int | None, *args: Any, **kwargs: Any) -> Any:
+        return unique(mode, op, x, dim and dim % max(x.ndim, 1), *args, **kwargs)
+
+    return mock.patch.object(fake_impls, "_unique", wrapped)
 
 
 @contextlib.contextmanager
@@ -116,6 +129,7 @@ def faking(mode: FakeTensorMode) -> Iterator[None]:
         if mode.shape_env is not None:
             stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
         stack.enter_context(mock.patch.object(mode, "allow_non_fake_inputs", True))
+        stack.enter_context(_unique_along_negative_axes())
         with mode, torch.no_grad(), enable_python_dispatcher(), _size_oblivious():
             yield
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+
 from onnxscript_ops.graph import (
     Dim,
     Tensor,
@@ -17,10 +18,8 @@ from onnxscript_ops.graph import (
     pad,
     reduce_max,
     reshape,
-    squeeze,
     take,
     take_along,
-    transpose,
     unsqueeze,
     where,
 )
@@ -38,7 +37,7 @@ def _column(lengths: Tensor | list[Dim]) -> Tensor:
 
 def _states(targets: Tensor, lengths: Tensor, blank: int) -> Tensor:
     """Each sample's labels, with a blank before, between and after them, and blanks as padding."""
-    longest = item(reduce_max(lengths) if lengths.value is None else int(lengths.value.max()))
+    longest = item(reduce_max(lengths)) if lengths.value is None else int(lengths.value.max())
     state = arange(2 * longest + 1)
     if targets.ndim == 1:  # one after another
         starts = cumsum(lengths, 0) - lengths
@@ -53,30 +52,23 @@ def _shifted(x: Tensor, by: int, value: float) -> Tensor:
     return narrow(pad(x, {1: (by, 0)}, value), 1, 0, x.shape[1])
 
 
-@implements(aten._ctc_loss.default, aten._ctc_loss.Tensor, compute=WIDE)
-def ctc_forward(
-    log_probs: Tensor,
-    targets: Index,
-    input_lengths: AsIs,
-    target_lengths: AsIs,
-    blank: int,
-    zero_infinity: bool,
-) -> tuple[Tensor, Tensor]:
-    """Each sample's loss, and the log-probability of being in each state after each frame."""
-    frames, lengths = _column(input_lengths), _column(target_lengths)
+def _log_likelihoods(
+    log_probs: Tensor, targets: Tensor, frames: Tensor, lengths: Tensor, blank: int
+) -> Tensor:
+    """Alpha is the log-probability of each state, given the frames so far."""
     states = _states(targets, lengths, blank)
     may_skip = states != _shifted(states, 2, blank)
 
     def advanced(time: Tensor, alpha: Tensor) -> list[Tensor]:
         skipping = where(may_skip, _shifted(alpha, 2, _IMPOSSIBLE), _IMPOSSIBLE)
         arriving = logaddexp(logaddexp(alpha, _shifted(alpha, 1, _IMPOSSIBLE)), skipping)
-        return [where(time < frames, arriving + take_along(log_probs[time], states, 1), alpha)] * 2
+        return [where(time < frames, arriving + take_along(log_probs[time], states, 1), alpha)]
 
     start = where(arange(states.shape[1]) == 0, constant(0, log_probs.dtype), _IMPOSSIBLE)
-    alpha, history = loop(log_probs.shape[0], advanced, [expand(start, states.shape)])
+    (alpha,) = loop(log_probs.shape[0], advanced, [expand(start, states.shape)])
     on_blank = take_along(alpha, 2 * lengths, 1)
     on_label = take_along(_shifted(alpha, 1, _IMPOSSIBLE), 2 * lengths, 1)
-    return -squeeze(logaddexp(on_blank, on_label), 1), transpose(history, 0, 1)
+    return logaddexp(on_blank, on_label)
 
 
 @implements(aten.ctc_loss.IntList, aten.ctc_loss.Tensor, compute=WIDE)
@@ -90,9 +82,10 @@ def ctc_loss(
     zero_infinity: bool,
 ) -> Tensor:
     batch = log_probs if log_probs.ndim == 3 else unsqueeze(log_probs, 1)
-    losses, _ = ctc_forward(batch, targets, input_lengths, target_lengths, blank, zero_infinity)
+    lengths = _column(target_lengths)
+    losses = -_log_likelihoods(batch, targets, _column(input_lengths), lengths, blank)
     if zero_infinity:
         losses = where(losses == torch.inf, 0, losses)
     if reduction == MEAN:
-        losses = losses / op.Max(flatten(_column(target_lengths)), 1).to(losses.dtype)
-    return reduced(losses if log_probs.ndim == 3 else reshape(losses, []), reduction)
+        losses = losses / op.Max(lengths, 1).to(losses.dtype)
+    return reduced(reshape(losses, log_probs.shape[1:-1]), reduction)

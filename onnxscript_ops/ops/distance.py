@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 import torch
+
 from onnxscript_ops.graph import (
     Numeric,
     Tensor,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+
 from onnxscript_ops.graph import (
     Dim,
     Scalar,

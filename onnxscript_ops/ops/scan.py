@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable
 
 import torch
+
 from onnxscript_ops.graph import (
     Complex,
     Numeric,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import torch
+
 from onnxscript_ops.graph import (
     Tensor,
     flatten,

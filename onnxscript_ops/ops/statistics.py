@@ -2,23 +2,34 @@
 
 from __future__ import annotations
 
+import functools
+import operator
+
 import torch
+
 from onnxscript_ops.graph import (
     Axes,
     Numeric,
     Scalar,
     Tensor,
     abs_squared,
+    conj,
     constant,
+    flatten,
+    full,
     op,
+    partwise,
+    real_part,
     reduce_mean,
     reduce_sum,
     reshape,
+    unsqueeze,
     where,
 )
+from onnxscript_ops.numerics.contraction import diagonal
 from onnxscript_ops.numerics.folding import count_over, reduced_shape
 from onnxscript_ops.ops.scan import accumulating
-from onnxscript_ops.registry import NATIVE, RESULT, AsIs, aten, implements
+from onnxscript_ops.registry import NATIVE, RESULT, AsIs, aten, call, implements
 
 
 def _freedom(count: Scalar, correction: Scalar, dtype: torch.dtype) -> Tensor:
@@ -81,3 +92,34 @@ def std(
     correction: Scalar = None,
 ) -> Tensor:
     return std_mean(x, dim, unbiased, keepdim, correction)[0]
+
+
+def _covariance(x: Numeric, correction: int, fweights: AsIs, aweights: AsIs) -> Numeric:
+    """Of variables in rows, in float64: a product of matrices drifts as a sum does."""
+    x = accumulating(unsqueeze(x, *range(2 - x.ndim)))
+    real = x.dtype.to_real()
+    given = [flatten(weights).to(real) for weights in (fweights, aweights) if weights is not None]
+    weight = functools.reduce(operator.mul, given, full(x.shape[1:], 1, real))
+    total = reduce_sum(weight)
+    centred = x - reduce_sum(x * weight, 1, True) / total
+    lost: Scalar = correction
+    if aweights is not None and correction:
+        lost = correction * reduce_sum(weight * given[-1]) / total
+    return centred @ conj(centred * weight).mT / _freedom(total, lost, real)
+
+
+def _squeezed(matrix: Numeric) -> Numeric:
+    return matrix if call().fake_result.ndim else reshape(matrix, [])
+
+
+@implements(aten.cov.default, compute=RESULT, complex=NATIVE)
+def cov(x: Numeric, correction: int, fweights: AsIs, aweights: AsIs) -> Numeric:
+    return _squeezed(_covariance(x, correction, fweights, aweights))
+
+
+@implements(aten.corrcoef.default, compute=RESULT, complex=NATIVE)
+def corrcoef(x: Numeric) -> Numeric:
+    covariance = _covariance(x, 1, None, None)
+    deviation = op.Sqrt(diagonal(real_part(covariance)))
+    correlation = covariance / unsqueeze(deviation, 1) / deviation
+    return _squeezed(partwise(op.Clip)(correlation, -1, 1))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import torch
+
+from onnxscript_ops.errors import Refusal
 from onnxscript_ops.graph import (
     Tensor,
     arange,
@@ -58,6 +60,8 @@ def _dictionary_order(rows: Tensor) -> Tensor:
 
 
 def _distinct(x: Tensor, dim: int | None, *, consecutive: bool) -> list[Tensor]:
+    if dim is not None and call().fake_result[0].ndim != x.ndim:
+        raise Refusal("dim", "PyTorch captured the wrong shape for it", f"pass dim={dim % x.ndim}")
     source, axis = (flatten(x), 0) if dim is None else (x, dim)
     rows = _slices(source, axis)
     if consecutive:

@@ -13,7 +13,6 @@ from onnxscript_ops.graph import (
     Numeric,
     Tensor,
     arange,
-    broadcast,
     cond,
     constant,
     expand,
@@ -22,8 +21,8 @@ from onnxscript_ops.graph import (
     loop,
     op,
     opset,
+    pad,
     positions,
-    product,
     reduce_any,
     reduce_sum,
     replaced,
@@ -33,7 +32,7 @@ from onnxscript_ops.graph import (
     take_along,
     where,
 )
-from onnxscript_ops.numerics.gathering import true_positions
+from onnxscript_ops.numerics.gathering import row_index, true_positions
 
 _SINCE_OPSET = {"add": 16, "mul": 16, "max": 18, "min": 18}
 _COMBINE: dict[str, Callable[[Numeric, Numeric], Numeric]] = {
@@ -42,6 +41,11 @@ _COMBINE: dict[str, Callable[[Numeric, Numeric], Numeric]] = {
     "max": lambda a, b: where(a > b, a, b),
     "min": lambda a, b: where(a < b, a, b),
 }
+
+
+def reduces_natively(reduction: str) -> bool:
+    """Whether the opset's scatter operators have this reduction."""
+    return opset() >= _SINCE_OPSET[reduction]
 
 
 def scatter(
@@ -62,19 +66,30 @@ def scatter(
             scatter(x.imag, index, updates.imag, axis, reduction),
         )
     if reduction is None:
-        return op.ScatterElements(x, index, updates, axis=axis)
+        return _scatter_node(x, index, updates, axis, None)
     if x.dtype == torch.bool or x.dtype in HALVES:
-        dtype = torch.float32
-        if x.dtype == torch.bool:
+        dtype = torch.float32 if x.is_float else torch.int32
+        if not x.is_float:
             reduction = {"max": "add", "min": "mul"}.get(reduction, reduction)
         return scatter(x.to(dtype), index, updates.to(dtype), axis, reduction).to(x.dtype)
-    if opset() < _SINCE_OPSET[reduction]:
+    if not reduces_natively(reduction):
         result = _scatter_by_sorting(x, index, updates, axis, reduction)
     else:
-        result = op.ScatterElements(x, index, updates, axis=axis, reduction=reduction)
+        result = _scatter_node(x, index, updates, axis, reduction)
     if x.is_float and reduction in ("max", "min"):
         return _with_nans(result, x, index, updates, axis)
     return result
+
+
+def _scatter_node(
+    x: Tensor, index: Tensor, updates: Tensor, axis: int, reduction: str | None
+) -> Tensor:
+    rows = row_index(index, x, axis)
+    if rows is None:
+        return op.ScatterElements(x, index, updates, axis=axis, reduction=reduction)
+    leading = [positions(rows.shape, outer) for outer in range(axis)]
+    coordinates = stack([expand(part, rows.shape) for part in (*leading, rows)], -1)
+    return op.ScatterND(x, coordinates, updates, reduction=reduction)
 
 
 def _with_nans(result: Tensor, x: Tensor, index: Tensor, updates: Tensor, axis: int) -> Tensor:
@@ -91,21 +106,13 @@ def scatter_slices(
     x: Numeric, index: Tensor, updates: Numeric, axis: int, reduction: str | None = None
 ) -> Numeric:
     """`index_copy` and its kin: a whole slice for each entry of an index of rank 1."""
-    axis %= x.ndim
-    shape = replaced(x.shape, axis, index.shape[0])
-    if 0 in shape:
-        return x
-    updates = expand(updates, shape)
-    if isinstance(x, Complex) and reduction != "mul":
-        return Complex(
-            scatter_slices(x.real, index, updates.real, axis, reduction),
-            scatter_slices(x.imag, index, updates.imag, axis, reduction),
-        )
-    if reduction is None and product(shape[axis + 1 :]) != 1:
-        leading = [positions(shape[: axis + 1], outer) for outer in range(axis)]
-        return op.ScatterND(x, stack(broadcast(*leading, index), -1), updates)
-    along_axis = reshape(index, [*index.shape] + [1] * (x.ndim - axis - 1))
-    return scatter(x, expand(along_axis, shape), updates, axis, reduction)
+    return scatter(x, spread_over_slices(index, x, axis), updates, axis, reduction)
+
+
+def spread_over_slices(index: Tensor, x: Numeric, axis: int) -> Tensor:
+    """An index of slices as one of elements. `scatter` sees through it, so it costs nothing."""
+    along_axis = reshape(index, replaced([1] * x.ndim, axis, index.numel))
+    return expand(along_axis, replaced(x.shape, axis, index.numel))
 
 
 def _scatter_by_sorting(
@@ -118,8 +125,7 @@ def _scatter_by_sorting(
     targets, order = op.TopK(targets, [count], largest=0, outputs=2, shape=[count])
     order.refine([count])
     totals = _running_totals(targets, take(flatten(updates), order, 0), combine)
-    following = take(targets, (arange(count) + 1) % op.Max(constant(count), 1), 0)
-    last = true_positions((targets != following) | (arange(count) == count - 1))
+    last = true_positions(targets != pad(targets, {0: (0, 1)}, -1)[1:])
     targets = take(targets, last, 0)
     combined = combine(take(flat, targets, 0), take(totals, last, 0))
     return reshape(scatter(flat, targets, combined, 0), x.shape)

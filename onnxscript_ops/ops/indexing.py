@@ -11,6 +11,7 @@ from onnxscript_ops.graph import Dim, Numeric, Tensor, op, product, replaced
 from onnxscript_ops.numerics.gathering import (
     gather_slices,
     linear_index,
+    row_index,
     true_positions,
     unexpanded,
 )
@@ -103,7 +104,7 @@ def index_select(x: Numeric, dim: int, index: AsIs) -> Numeric:
 
 @implements(aten.take.default, complex=NATIVE)
 def take(x: Numeric, index: Index) -> Numeric:
-    return g.take(g.flatten(x), index, 0)
+    return gather_slices(g.flatten(x), index, 0)
 
 
 @implements(aten.gather.default, complex=PARTWISE)
@@ -112,14 +113,11 @@ def gather(x: Tensor, dim: int, index: Index) -> Tensor:
         return g.full(index.shape, 0, x.dtype)
     if x.ndim == 0 or index.ndim == 0:
         return take(x, index)
-    axis, compact = dim % x.ndim, unexpanded(index)
-    # An index that only repeats along the later axes picks whole rows.
-    spans_x = replaced(x.shape, axis) == replaced(index.shape, axis)
-    if spans_x and product(compact.shape[axis + 1 :]) == 1 != product(x.shape[axis + 1 :]):
-        rows = g.expand(g.reshape(compact, compact.shape[: axis + 1]), index.shape[: axis + 1])
+    axis = dim % x.ndim
+    if (rows := row_index(index, x, axis)) is not None:
         leading = [g.positions(rows.shape, outer) for outer in range(axis)]
         linear = linear_index([*leading, rows], x.shape[: axis + 1])
-        return g.take(g.flatten(x, 0, axis), linear, 0)
+        return gather_slices(g.flatten(x, 0, axis), linear, 0)
     return g.take_along(x, index, axis)
 
 
@@ -150,7 +148,7 @@ def _masked_rows(x: Numeric, mask: Tensor) -> tuple[Numeric, Tensor]:
 @implements(aten.masked_select.default, complex=NATIVE)
 def masked_select(x: Numeric, mask: Mask) -> Numeric:
     rows, chosen = _masked_rows(g.broadcast(x, mask)[0], mask)
-    return g.flatten(g.take(rows, chosen, 0))
+    return g.flatten(gather_slices(rows, chosen, 0))
 
 
 @implements(aten.masked_scatter.default, complex=NATIVE)
@@ -181,6 +179,5 @@ def nonzero_by_axis(x: Mask) -> list[Tensor]:
 def nonzero_static(x: Mask, size: Dim, fill_value: int) -> Tensor:
     if x.ndim == 0:
         return g.full([size, 0], 0, torch.int64)
-    return g.narrow(
-        g.concat([nonzero(x), g.full([size, x.ndim], fill_value, torch.int64)], 0), 0, 0, size
-    )
+    filled = g.concat([nonzero(x), g.full([size, x.ndim], fill_value, torch.int64)], 0)
+    return g.narrow(filled, 0, 0, size)

@@ -6,14 +6,14 @@ import torch
 
 from onnxscript_ops import graph as g
 from onnxscript_ops.graph import Dim, Numeric, Tensor, op, replaced
-from onnxscript_ops.numerics.gathering import gather_slices
+from onnxscript_ops.numerics.gathering import LONG_RUN, gather_slices, is_below
 from onnxscript_ops.numerics.scattering import scatter
 from onnxscript_ops.registry import NATIVE, PARTWISE, RESULT, Index, aten, implements
 
 prims = torch.ops.prims
 
-#: From this many elements in a row, one Gather is faster than a Concat of Slices.
-_LONG_RUN = 16
+#: Concat is the fastest way to repeat short slices, and takes one input for each copy.
+_MOST_COPIES_JOINED = 16
 
 
 @implements(
@@ -53,11 +53,6 @@ def flip(x: Numeric, dims: list[int]) -> Numeric:
     return g.flip(x, dims)
 
 
-def _has_long_runs(x: Numeric, axis: int) -> bool:
-    run = g.product(x.shape[axis + 1 :])
-    return not isinstance(run, int) or run >= _LONG_RUN
-
-
 @implements(aten.roll.default, complex=NATIVE)
 def roll(x: Numeric, shifts: list[Dim], dims: list[int]) -> Numeric:
     if 0 in x.shape or x.ndim == 0:
@@ -66,7 +61,7 @@ def roll(x: Numeric, shifts: list[Dim], dims: list[int]) -> Numeric:
         return g.reshape(_rotated(g.flatten(x), shifts, [0]), x.shape)
     axes = [dim % x.ndim for dim in dims]
     first, last = min(axes), max(axes)
-    if not _has_long_runs(x, last):
+    if is_below(g.product(x.shape[last + 1 :]), LONG_RUN):
         return _rotated(x, shifts, axes)
     merged = g.flatten(x, first, last)
     numbers = g.reshape(g.arange(merged.shape[first]), x.shape[first : last + 1])
@@ -85,9 +80,14 @@ def _rotated(x: Numeric, shifts: list[Dim], axes: list[int]) -> Numeric:
 def repeat_each(x: Numeric, repeats: Dim, dim: int | None, output_size: Dim | None) -> Numeric:
     x, axis = (g.flatten(x), 0) if dim is None or x.ndim == 0 else (x, dim % x.ndim)
     size = x.shape[axis]
-    if repeats != 1 and _has_long_runs(x, axis):
-        return g.take(x, repeat_each(g.arange(size), repeats, 0, None), axis)
-    copies = g.expand(g.unsqueeze(x, axis + 1), replaced(x.shape, axis, size, repeats))
+    if repeats == 1:
+        return x
+    if not is_below(g.product(x.shape[axis + 1 :]), 4 * LONG_RUN):
+        return g.take(x, g.arange(size * repeats) / g.size_max(repeats, 1), axis)
+    if is_below(repeats, _MOST_COPIES_JOINED) and repeats != 0:
+        copies = g.stack([x] * int(repeats), axis + 1)
+    else:
+        copies = g.expand(g.unsqueeze(x, axis + 1), replaced(x.shape, axis, size, repeats))
     return g.flatten(copies, axis, axis + 1)
 
 

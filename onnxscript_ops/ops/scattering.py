@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 
 from onnxscript_ops import graph as g
-from onnxscript_ops.graph import Numeric, Tensor, product, replaced
+from onnxscript_ops.graph import Numeric, Tensor, op
 from onnxscript_ops.numerics.gathering import unexpanded
-from onnxscript_ops.numerics.scattering import scatter, scatter_slices
+from onnxscript_ops.numerics.scattering import scatter, spread_over_slices
 from onnxscript_ops.registry import NATIVE, RESULT, WIDE, Index, aten, implements
 
 _REDUCTIONS = {
@@ -28,35 +28,28 @@ def _with_an_axis(x: Numeric) -> Numeric:
     return x if x.ndim else g.flatten(x)
 
 
-def _slice_numbers(x: Numeric, index: Tensor, axis: int) -> Tensor | None:
-    """The index as a vector, if it was only broadcast to cover whole slices of `x`."""
+def _counts(x: Numeric, index: Tensor, axis: int, initial: int) -> Tensor:
+    """How many terms each element has, with a size of 1 where the index only repeats."""
     compact = unexpanded(index)
-    if replaced(x.shape, axis) != replaced(index.shape, axis):
-        return None
-    if product(replaced(compact.shape, axis)) != 1:
-        return None
-    return g.expand(g.flatten(compact), [index.shape[axis]])
-
-
-def _write(x: Numeric, index: Tensor, updates: Numeric, axis: int, reduce: str | None) -> Numeric:
-    """By slices for an index of rank 1; by elements for one of the rank of `x`."""
-    function = scatter_slices if index.ndim == 1 else scatter
-    return function(x, index, updates, axis, _REDUCTIONS[reduce])
+    shared = [
+        other != axis and compact.shape[other] == 1 and index.shape[other] == x.shape[other]
+        for other in range(x.ndim)
+    ]
+    index = g.expand(compact, [1 if same else size for same, size in zip(shared, index.shape)])
+    shape = [1 if same else size for same, size in zip(shared, x.shape)]
+    return scatter(g.full(shape, initial, torch.int64), index, g.constant(1), axis, "add")
 
 
 def _reduce_into(
-    x: Numeric, index: Tensor, updates: Numeric, axis: int, reduce: str | None, include_self: bool
+    x: Numeric, index: Tensor, updates: Numeric, dim: int, reduce: str | None, include_self: bool
 ) -> Numeric:
+    axis = dim % x.ndim
     if not include_self:
-        x = _write(x, index, g.constant(_neutral(reduce, x.dtype), x.dtype), axis, None)
-    result = _write(x, index, updates, axis, reduce)
+        x = scatter(x, index, g.constant(_neutral(reduce, x.dtype), x.dtype), axis)
+    result = scatter(x, index, updates, axis, _REDUCTIONS[reduce])
     if reduce != "mean":
         return result
-    shape = x.shape if index.ndim > 1 else replaced([1] * x.ndim, axis, x.shape[axis])
-    counts = _write(
-        g.full(shape, int(include_self), torch.int64), index, g.constant(1), axis, "add"
-    )
-    counts = g.op.Max(counts, 1)
+    counts = op.Max(_counts(x, index, axis, int(include_self)), 1)
     if x.dtype.is_floating_point or x.dtype.is_complex:
         return result / counts.to(x.dtype.to_real())
     return result.to(torch.int64) // counts
@@ -85,8 +78,6 @@ def scatter_reduce(
     target, index = _with_an_axis(x), _with_an_axis(index)
     for axis in range(updates.ndim):  # the source may be larger than the index
         updates = g.narrow(updates, axis, 0, index.shape[axis])
-    if (numbers := _slice_numbers(target, index, dim)) is not None:
-        index = numbers
     return g.reshape(_reduce_into(target, index, updates, dim, reduce, include_self), x.shape)
 
 
@@ -111,8 +102,9 @@ def index_reduce(
     reduce: str | None = None,
     include_self: bool = True,
 ) -> Numeric:
-    written = _reduce_into(_with_an_axis(x), g.flatten(index), updates, dim, reduce, include_self)
-    return g.reshape(written, x.shape)
+    target = _with_an_axis(x)
+    index = spread_over_slices(index, target, dim)
+    return g.reshape(_reduce_into(target, index, updates, dim, reduce, include_self), x.shape)
 
 
 @implements(aten.index_add.default, compute=WIDE, complex=NATIVE)

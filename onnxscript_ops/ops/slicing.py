@@ -8,6 +8,7 @@ import torch
 
 from onnxscript_ops import graph as g
 from onnxscript_ops.graph import Dim, Numeric, Tensor, op, replaced, size_max, size_min
+from onnxscript_ops.numerics.gathering import FEW, is_below
 from onnxscript_ops.numerics.scattering import scatter_slices
 from onnxscript_ops.numerics.windows import frames
 from onnxscript_ops.registry import NATIVE, PARTWISE, RESULT, Index, aten, call, implements
@@ -32,6 +33,11 @@ def narrow_at_tensor(x: Numeric, dim: int, start: Index, length: Dim) -> Numeric
 
 @implements(aten.select.int, complex=NATIVE)
 def select(x: Numeric, dim: int, index: Dim) -> Numeric:
+    size, outer = x.shape[dim], g.product(replaced(x.shape, dim))
+    is_last = dim % x.ndim == x.ndim - 1 and x.ndim > 1
+    if is_last and g.is_static(size, index) and size != 1 and not is_below(outer, FEW):
+        # One strided Slice is several times faster than a Gather of single elements.
+        return g.reshape(g.narrow(g.flatten(x), 0, index % size, outer, size), x.shape[:-1])
     return g.take(x, index, dim)
 
 
@@ -95,7 +101,7 @@ def split_at(x: Numeric, indices: list[Dim], dim: int) -> list[Numeric]:
 
 @implements(aten.unbind.int, complex=NATIVE)
 def unbind(x: Numeric, dim: int) -> list[Numeric]:
-    return [g.take(x, index, dim) for index in range(len(call().fake_result))]
+    return [select(x, dim, index) for index in range(len(call().fake_result))]
 
 
 @implements(aten.unfold.default, complex=NATIVE)

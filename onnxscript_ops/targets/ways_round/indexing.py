@@ -1,0 +1,83 @@
+"""Scatters with a reduction, where the kernel races or lacks the type."""
+
+from __future__ import annotations
+
+import torch
+
+from onnxscript_ops import graph as g
+from onnxscript_ops.graph import Tensor, kernel, op, take, take_along
+from onnxscript_ops.numerics.gathering import (
+    element_numbers,
+    is_below,
+    linear_index,
+    true_positions,
+)
+from onnxscript_ops.numerics.scattering import reduces_natively
+from onnxscript_ops.targets.lowering import way_round
+
+# What the steps below cost, in units of the time to copy one element. Only speed depends on them.
+_SAVED_PER_ELEMENT = 24  # by ScatterND, against ScatterElements
+_COST_PER_PENDING_ROW = 100
+_COST_PER_ROUND = 150_000
+#: Narrower rows save too little to pay for telling them apart.
+_NARROWEST_ROW_IN_ROUNDS = 16
+
+
+@way_round("ScatterElements", torch.float16, torch.bfloat16)
+def scatter_halves(
+    x: Tensor, index: Tensor, updates: Tensor, axis: int = 0, reduction: str = "none"
+) -> Tensor:
+    if reduction == "none":
+        return kernel("ScatterElements", x, index, updates, axis=axis)
+    x32, updates = x.to(torch.float32), updates.to(torch.float32)
+    return op.ScatterElements(x32, index, updates, axis=axis, reduction=reduction).to(x.dtype)
+
+
+@way_round("ScatterND")
+def scatter_rows(x: Tensor, indices: Tensor, updates: Tensor, reduction: str = "none") -> Tensor:
+    """ScatterND splits its rows among threads, which collide where an index repeats."""
+    if reduction == "none":
+        return kernel("ScatterND", x, indices, updates)
+    depth = int(indices.shape[-1])
+    index = g.flatten(linear_index([indices[..., axis] for axis in range(depth)], x.shape[:depth]))
+    width = g.product(x.shape[depth:])
+    rows = g.reshape(x, [g.product(x.shape[:depth]), width])
+    updates = g.reshape(updates, [index.numel, width])
+    worth_rounds = not is_below(width, _NARROWEST_ROW_IN_ROUNDS) and not is_below(
+        updates.numel * _SAVED_PER_ELEMENT, _COST_PER_ROUND
+    )
+    if worth_rounds and reduces_natively(reduction) and x.dtype not in (*g.HALVES, torch.bool):
+        rows, pending = _in_rounds(rows, index, updates, reduction)
+        index, updates = take_along(index, pending, 0), take(updates, pending, 0)
+    flat = op.ScatterElements(
+        g.flatten(rows), element_numbers(index, width), g.flatten(updates), reduction=reduction
+    )
+    return g.reshape(flat, x.shape)
+
+
+def _in_rounds(x: Tensor, index: Tensor, updates: Tensor, reduction: str) -> tuple[Tensor, Tensor]:
+    """Each round applies at most one update to each row, so that threads cannot collide.
+
+    Rounds stop once they serve too few rows to pay. Returns the numbers of the updates then left.
+    """
+    count, width = x.shape
+
+    def pays(_: Tensor, pending: Tensor, served: Tensor) -> Tensor:
+        left = pending.shape[0]
+        cost = left * _COST_PER_PENDING_ROW + x.numel + _COST_PER_ROUND
+        return op.Min(served, left) * (width * _SAVED_PER_ELEMENT) > cost
+
+    def one_round(_: Tensor, rows: Tensor, pending: Tensor, served: Tensor) -> list[Tensor]:
+        targets = take_along(index, pending, 0)
+        # Of the updates that claim a row, one is left standing; it does not matter which.
+        claims = op.ScatterElements(g.full([count], 0, torch.int64), targets, pending)
+        won = take_along(claims, targets, 0) == pending
+        chosen = take_along(pending, true_positions(won), 0)
+        places = g.unsqueeze(take_along(index, chosen, 0), 1)
+        rows = kernel("ScatterND", rows, places, take(updates, chosen, 0), reduction=reduction)
+        return [rows, take_along(pending, true_positions(~won), 0), g.constant(chosen.shape[0])]
+
+    state = [x, g.arange(index.numel), g.constant(count)]
+    rows, pending, _ = g.loop(None, one_round, state, proceed=pays, resizes=True)
+    rows.refine(x.shape)
+    return rows, pending

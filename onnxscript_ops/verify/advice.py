@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+import torch
+
 from onnxscript_ops.verify import provenance
 from onnxscript_ops.verify.blame import Verdict
 from onnxscript_ops.verify.graph import all_nodes
@@ -29,7 +31,15 @@ def advise(verdict: Verdict, symptom: str) -> str:
         )
     if on_cpu and symptom == "load" and not ours and "torch" in graph.proto.producer_name:
         return "Export with onnxscript_ops.export, which goes round kernels that the runtime lacks."
-    if on_cpu and not ours and "Cast" in op_types and float16_values(graph, verdict.piece):
+    halves = float16_values(graph, verdict.piece) or any(
+        verdict.probe.reference.values[name].dtype == torch.float16 for name in verdict.piece.inputs
+    )
+    if platform.provider == "OpenVINO" and symptom == "values" and halves:
+        return (
+            "OpenVINO holds float16 in float32, and does not round. "
+            'onnxscript_ops.export(..., target="openvino") rounds by arithmetic.'
+        )
+    if on_cpu and not ours and "Cast" in op_types and halves:
         return (
             "The runtime computes float16 in float32, and drops the rounding next to a cast. "
             "onnxscript_ops.export keeps it, by writing Cast, operator, Cast."

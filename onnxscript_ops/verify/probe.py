@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import re
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -14,6 +15,8 @@ from onnxscript_ops.verify.graph import Piece
 from onnxscript_ops.verify.reference import Reference
 
 Outcome = list[torch.Tensor] | runtimes.RuntimeFailure
+# The order of a long sum is the kernel's choice, so its last bit is never promised.
+_SUMMING = re.compile("Attention|AveragePool|Conv|Einsum|GRU|Gemm|LSTM|MatMul|Norm|RNN|Softmax")
 _BATCH_BYTES = 256 << 20
 _MARGIN = 3  # an error this many times the reference's own noise is still rounding
 
@@ -89,6 +92,13 @@ class Probe:
         if not worst(differences).agrees and self.reference.is_random(piece):
             return [measure_form(*pair) for pair in pairs]
         return differences
+
+    def note_roughness(self, step: Piece, differences: list[Difference]) -> None:
+        sums = any(_SUMMING.search(self.graph.nodes[index].op_type) for index in step.nodes)
+        for name, difference in zip(step.outputs, differences):
+            dtype = self.reference.values[name].dtype
+            last_bit = torch.finfo(dtype).eps / 4 if sums and dtype.is_floating_point else 0
+            self.roughness[name] = max(difference.rms, last_bit)
 
     def fault(self, piece: Piece, differences: list[Difference]) -> Difference | None:
         """The worst difference that neither the tolerance nor rounding accounts for."""

@@ -53,7 +53,7 @@ class Search:
         for step, outcome in zip(steps, probe.run(steps, optimize=False)):
             differences = probe.differences(step, outcome)
             self.own_error[step] = worst(differences)
-            probe.roughness.update(zip(step.outputs, (d.rms for d in differences)))
+            probe.note_roughness(step, differences)
             # Confirmed alone, as its neighbours in the session may have been the cause.
             if probe.fault(step, differences) and (difference := probe.test(step, optimize=False)):
                 found.append(self._take([step], step, difference))

@@ -19,7 +19,7 @@ from onnxscript_ops.graph import (
     reduce_mean,
     reshape,
 )
-from onnxscript_ops.numerics import sliding
+from onnxscript_ops.numerics import interpolation, sliding
 from onnxscript_ops.targets.lowering import way_round
 
 
@@ -125,3 +125,16 @@ def max_pool_down_to_minus_infinity(x: Tensor, **settings: Any) -> Any:
     if x.made_by("Relu") or x.made_by("DequantizeLinear"):
         return kernel("MaxPool", x, **settings)
     return kernel("MaxPool", x * 0.5, **settings) * 2
+
+
+@way_round("GridSample")
+def grid_sample_by_gathering(
+    x: Tensor,
+    grid: Tensor,
+    *,
+    mode: str = "linear",
+    padding_mode: str = "zeros",
+    align_corners: int = 0,
+) -> Tensor:
+    mode = mode.removeprefix("bi")
+    return interpolation.grid_sample(x, grid.to(x.dtype), mode, padding_mode, bool(align_corners))

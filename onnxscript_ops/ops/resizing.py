@@ -1,0 +1,205 @@
+"""`interpolate`: ONNX's Resize where it provably samples PyTorch's points, else sums of taps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from onnxscript_ops.errors import Refusal
+from onnxscript_ops.graph import (
+    Dim,
+    Tensor,
+    constant,
+    full,
+    is_static,
+    item,
+    native,
+    op,
+    squeeze,
+    take,
+    wide,
+)
+from onnxscript_ops.numerics import resampling
+from onnxscript_ops.numerics.resampling import CATMULL_ROM, CUBIC, LANCZOS, TRIANGLE, Axis, Filter
+from onnxscript_ops.registry import RESULT, aten, implements
+
+#: How far a dynamic axis is searched for a result that rounding would move.
+_LONGEST_AXIS = 1 << 16
+
+
+def _axes(x: Tensor, sizes: Any, factors: Any, align_corners: bool) -> list[Axis]:
+    lengths = x.shape[2:]
+    factors = factors or [None] * len(lengths)
+    if not all(factor is None or isinstance(factor, int | float) for factor in factors):
+        reason = "it is computed from dynamic sizes or from data"
+        raise Refusal("scale_factors", reason, "pass size= or recompute_scale_factor=True")
+    sizes = sizes or [_scaled(length, factor) for length, factor in zip(lengths, factors)]
+    return [
+        Axis(length, count, None if _is_ratio(length, count, factor) else factor, align_corners)
+        for length, count, factor in zip(lengths, sizes, factors)
+    ]
+
+
+def _scaled(length: Dim, factor: float) -> Dim:
+    if isinstance(length, int):
+        return int(length * factor)
+    numerator, denominator = float(factor).as_integer_ratio()
+    if denominator <= 1024:
+        return length * numerator // denominator
+    return item((constant(length, torch.float64) * factor).to(torch.int64))
+
+
+def _is_ratio(length: Dim, count: Dim, factor: float | None) -> bool:
+    """Whether a factor says no more than the sizes do."""
+    if factor is None or factor <= 0:
+        return True
+    numerator, denominator = float(factor).as_integer_ratio()
+    return length * numerator == count * denominator
+
+
+def _whole_factor(axis: Axis) -> int | None:
+    factor = axis.count // axis.length
+    exact = isinstance(factor, int) and axis.count == factor * axis.length and not axis.factor
+    return int(factor) if exact else None
+
+
+def _nearest(x: Tensor, axes: list[Axis], *, offset: float) -> Tensor:
+    factors = [_whole_factor(axis) for axis in axes]
+    if native("Resize", x.dtype) and all(map(_repeats, axes, factors, [offset] * len(axes))):
+        mapping = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        scales = constant([1, 1, *factors], torch.float32)
+        return op.Resize(x, None, scales, mode="nearest", **mapping, shape=_shape(x, axes))
+    dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
+    for number, axis in _cheapest_first(axes):
+        if axis.factor or axis.length != axis.count:
+            x = take(x, resampling.nearest(axis, offset, dtype), number)
+    return x
+
+
+def _repeats(axis: Axis, factor: int | None, offset: float) -> bool:
+    """Whether PyTorch's float32 arithmetic just repeats each element, as for most whole factors."""
+    if not factor:
+        return False
+    numbers = np.arange(axis.count if is_static(axis.count) else _LONGEST_AXIS)
+    sources = (numbers + offset).astype(np.float32) * np.float32(1 / factor)
+    return bool(np.array_equal(np.floor(sources), numbers // factor))
+
+
+def _cheapest_first(axes: list[Axis]) -> list[tuple[int, Axis]]:
+    """The last axis is the slow one to gather along, so it goes when the tensor is smallest."""
+    first, numbered = axes[0], list(enumerate(axes, 2))
+    if is_static(first.length, first.count):
+        return numbered if first.count < first.length else numbered[::-1]
+    return numbered if (first.factor or 1) < 1 else numbered[::-1]
+
+
+def _shape(x: Tensor, axes: list[Axis]) -> list[Dim]:
+    return [*x.shape[:2], *(axis.count for axis in axes)]
+
+
+def _interpolated(x: Tensor, axes: list[Axis], *, kind: Filter) -> Tensor:
+    if x.dtype == torch.uint8:
+        return _bytes(x, axes, kind, antialias=False)
+    if not native("Resize", x.dtype):
+        x = x.to(wide(x.dtype))
+    if native("Resize", x.dtype) and all(axis.align_corners or not axis.factor for axis in axes):
+        return _resize(x, axes, kind)
+    x = x.to(wide(x.dtype))
+    for number, axis in enumerate(axes, 2):
+        # A linear axis whose size stays is copied, and a cubic one is resampled all the same.
+        if axis.length != axis.count or (axis.factor and kind is CUBIC):
+            step = axis.step(x.dtype) if kind is CUBIC else axis.step_unless_kept(x.dtype)
+            x = resampling.blend(x, number, *resampling.interpolating(axis, kind, step))
+    return x
+
+
+def _resize(x: Tensor, axes: list[Axis], kind: Filter) -> Tensor:
+    if len(axes) == 1:  # runtimes take three axes for a volume, and blend its channels
+        return squeeze(_resize(x[:, :, None], [Axis(1, 1), *axes], kind), 2)
+    shape, factors = _shape(x, axes), [_whole_factor(axis) for axis in axes]
+    scales, sizes = (
+        (constant([1, 1, *factors], torch.float32), None) if all(factors) else (None, shape)
+    )
+    mapping = "align_corners" if axes[-1].align_corners else "half_pixel"
+    mode = "linear" if kind is TRIANGLE else "cubic"
+    return op.Resize(
+        x, None, scales, sizes, mode=mode, coordinate_transformation_mode=mapping, shape=shape
+    )
+
+
+def _antialiased(x: Tensor, axes: list[Axis], *, kind: Filter) -> Tensor:
+    if x.dtype == torch.uint8:
+        return _bytes(x, axes, kind, antialias=True)
+    x = x.to(wide(x.dtype))
+    for number, axis in enumerate(axes, 2):
+        if axis.length != axis.count:
+            taps = resampling.antialiasing(axis, kind, axis.step_unless_kept(x.dtype))
+            x = resampling.blend(x, number, *taps)
+    return x
+
+
+def _bytes(x: Tensor, axes: list[Axis], kind: Filter, *, antialias: bool) -> Tensor:
+    """The width is resized and rounded to bytes first, then the height."""
+    for number, axis in reversed(list(enumerate(axes, 2))):
+        if axis.length == axis.count:
+            continue
+        step = axis.step_unless_kept(torch.float64)
+        if antialias:
+            index, weights = resampling.antialiasing(axis, kind, step)
+            largest = weights
+        else:
+            index, weights = resampling.interpolating(axis, kind, step)
+            weights, largest = resampling.merged(index, weights)
+        x = resampling.blend_bytes(x, number, index, weights, largest)
+    return x
+
+
+def _register(method: Callable[..., Tensor], *packets: Any, **settings: Any) -> None:
+    """Each operator takes its factors one by one, or in its `vec` form as a list."""
+
+    def resize(
+        x: Tensor,
+        output_size: Sequence[Dim] | None,
+        *,
+        align_corners: bool = False,
+        scale_factors: Sequence[float] | None = None,
+        scales: float | None = None,
+        scales_d: float | None = None,
+        scales_h: float | None = None,
+        scales_w: float | None = None,
+    ) -> Tensor:
+        separate = [scales] if x.ndim == 3 else [scales_d, scales_h, scales_w][2 - x.ndim :]
+        axes = _axes(x, output_size, scale_factors or separate, align_corners)
+        if 0 in x.shape:
+            return full(_shape(x, axes), 0, x.dtype)
+        return method(x, axes, **settings)
+
+    overloads = [overload for packet in packets for overload in (packet.default, packet.vec)]
+    implements(*overloads, compute=RESULT)(resize)
+
+
+_register(
+    _nearest, aten.upsample_nearest1d, aten.upsample_nearest2d, aten.upsample_nearest3d, offset=0.0
+)
+_register(
+    _nearest,
+    aten._upsample_nearest_exact1d,
+    aten._upsample_nearest_exact2d,
+    aten._upsample_nearest_exact3d,
+    offset=0.5,
+)
+_register(
+    _interpolated,
+    aten.upsample_linear1d,
+    aten.upsample_bilinear2d,
+    aten.upsample_trilinear3d,
+    kind=TRIANGLE,
+)
+_register(_interpolated, aten.upsample_bicubic2d, kind=CUBIC)
+_register(_antialiased, aten._upsample_bilinear2d_aa, kind=TRIANGLE)
+_register(_antialiased, aten._upsample_bicubic2d_aa, kind=CATMULL_ROM)
+if hasattr(aten, "_upsample_lanczos2d_aa"):
+    _register(_antialiased, aten._upsample_lanczos2d_aa, kind=LANCZOS)

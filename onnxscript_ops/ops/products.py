@@ -7,14 +7,15 @@ from collections.abc import Sequence
 
 import torch
 
-from onnxscript_ops.errors import Refusal
 from onnxscript_ops.graph import (
     Numeric,
     Scalar,
     Tensor,
+    cond,
     conj,
     convert,
     flatten,
+    is_static,
     op,
     reduce_sum,
     reshape,
@@ -163,16 +164,18 @@ def kron(a: Numeric, b: Numeric) -> Numeric:
 @implements(aten.linalg_cross.default, aten.cross.default, compute=WIDE, complex=NATIVE)
 def cross(a: Numeric, b: Numeric, dim: int | None) -> Numeric:
     if dim is None:
-        dim = _first_axis_of_3(a)
+        return _cross_on_first(
+            a, b, [i for i, n in enumerate(a.shape) if n == 3 or not is_static(n)]
+        )
     (a1, a2), (b1, b2) = ((take(x, [1, 2, 0], dim), take(x, [2, 0, 1], dim)) for x in (a, b))
     return a1 * b2 - a2 * b1
 
 
-def _first_axis_of_3(x: Numeric) -> int:
-    """PyTorch chose the axis while it traced, and took a dynamic size to be other than 3."""
-    if 3 not in x.shape:
-        raise Refusal("dim", "no axis is known to have size 3", "pass dim")
-    return x.shape.index(3)
+def _cross_on_first(a: Numeric, b: Numeric, axes: Sequence[int]) -> Numeric:
+    """Along the first of `axes` that has size 3 when the graph runs."""
+    size = a.shape[axes[0]]
+    fits = len(axes) == 1 or size == 3 or convert(size, torch.int64) == 3
+    return cond(fits, lambda: cross(a, b, axes[0]), lambda: _cross_on_first(a, b, axes[1:]))
 
 
 @implements(

@@ -1,0 +1,1 @@
+"""`torch.linalg` and its older spellings. The algorithms are in `numerics.linalg`."""

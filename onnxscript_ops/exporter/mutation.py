@@ -37,6 +37,9 @@ _SCATTERS = {
     aten.slice.Tensor: aten.slice_scatter.default,
     aten.select.int: aten.select_scatter.default,
 }
+_DROPOUTS = {
+    getattr(aten, f"{kind}dropout").default for kind in ("", "alpha_", "feature_", "feature_alpha_")
+}
 _TENSOR_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 
 
@@ -101,7 +104,9 @@ def with_aliases(
     """Slots for a call's results, tied to the arguments that they are views of."""
     given = [x for x in leaves((args, kwargs)) if isinstance(x, Slot)]
     witness = fake
-    if translator.aliases_unknown and hasattr(op, "_schema"):
+    if op in _DROPOUTS and not (args[1] and args[2]):  # eager PyTorch returns the tensor itself
+        witness = args[0].fake
+    elif translator.aliases_unknown and hasattr(op, "_schema"):
         if op.is_view or torch_adapter.is_composite(op):
             witness = translator.fake_result(op, args, kwargs)
 

@@ -22,6 +22,11 @@ TARGETS: dict[str, tuple[int, str | None, tuple[str, ...]]] = {
         "onnxruntime-1.20.kernels.txt",
         ("onnxruntime.faults.txt", "onnxruntime-1.20.faults.txt"),
     ),
+    "openvino": (
+        21,
+        "onnxruntime-1.20.kernels.txt",
+        ("onnxruntime.faults.txt", "onnxruntime-1.20.faults.txt", "openvino.faults.txt"),
+    ),
     "onnx": (28, None, ()),
 }
 

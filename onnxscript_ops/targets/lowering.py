@@ -120,7 +120,9 @@ class Target:
     ) -> list[Tensor]:
         known = signature(request.op_type, builder.opset) or signature(request.op_type)
         assert known is not None
-        narrow = request.types(known)[variable]
+        # Beyond `max_inputs` stands what this opset takes as an attribute, such as the axes.
+        own = dataclasses.replace(request, inputs=request.inputs[: known.max_inputs])
+        narrow = own.types(known)[variable]
         inputs = [
             x.to(dtype)
             if x is not None and x.dtype == narrow and known.input_type(i) == variable

@@ -96,20 +96,17 @@ def top(x: Tensor, count: Dim, axis: int, descending: bool) -> tuple[Tensor, Ten
     if not may_hold_nan(x):
         return top_of_numbers(x, count, axis, descending)
 
-    def with_nan() -> tuple[Tensor, Tensor]:
-        numbers = where(isnan(x), 0, x)
-        _, by_value = top_of_numbers(numbers, x.shape[axis], axis, descending)
+    def with_nan() -> Tensor:
+        _, by_value = top_of_numbers(where(isnan(x), 0, x), x.shape[axis], axis, descending)
         _, by_kind = top_of_numbers(take_along(isnan(x), by_value, axis), count, axis, descending)
-        order = take_along(by_value, by_kind, axis)
-        return take_along(x, order, axis), order
+        return take_along(by_value, by_kind, axis)
 
     # No number can stand for NaN above infinity, so it takes a second sort: only when one is there.
-    values, order = cond(
-        reduce_any(isnan(x)), with_nan, lambda: top_of_numbers(x, count, axis, descending)
+    order = cond(
+        reduce_any(isnan(x)), with_nan, lambda: top_of_numbers(x, count, axis, descending)[1]
     )
-    values.refine(shape)
     order.refine(shape)
-    return values, order
+    return take_along(x, order, axis), order
 
 
 def top_of_numbers(x: Tensor, count: Dim, axis: int, descending: bool) -> tuple[Tensor, Tensor]:

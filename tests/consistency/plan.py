@@ -69,7 +69,7 @@ class Plan:
                 yield [Trial(call, mode, opset) for call in share]
 
     def _few(self):
-        """Every dtype eagerly, with the opsets in turn; and one export, of three samples."""
+        """Every dtype eagerly, with the opsets in turn; and one export, of two samples."""
         dtypes = [dtype for dtype in self.dtypes if _first(self.calls(dtype, "eager"), 1)]
         if not dtypes:
             return
@@ -81,9 +81,9 @@ class Plan:
             yield [Trial(call, "eager", self._pick(self.opsets, dtype))]
 
         mode = self._pick(("static", "dynamic", "dynamic"), "mode")
-        calls = _first(self.calls(dtypes[0], mode), FIRST_DTYPE_SAMPLES + 2)[-2:]
-        calls += _first(self.calls(self._pick(dtypes, "dtype"), mode), 2)[-1:]
-        yield [Trial(call, mode, self._pick(self.opsets, mode)) for call in dict.fromkeys(calls)]
+        samples = [_first(self.calls(t, mode), 5) for t in (dtypes[0], self._pick(dtypes, "dtype"))]
+        calls = dict.fromkeys(max(reversed(each), key=_has_room) for each in samples if each)
+        yield [Trial(call, mode, self._pick(self.opsets, mode)) for call in calls]
 
     def _pick(self, choices, purpose):
         return random.Random(fingerprint(self.op, purpose)).choice(choices)
@@ -100,3 +100,8 @@ class Plan:
 
 def _first(calls, count):
     return list(itertools.islice(calls, count))
+
+
+def _has_room(call):
+    """Whether there are smaller sizes to replay it at."""
+    return any(x.numel() > 2 for x in call.tensors)

@@ -6,11 +6,15 @@ sizes above those it was captured at, it is captured on a crop and replayed on t
 """
 
 import random
+import re
 
 import sympy
 import torch
 
-from tests.consistency.calls import fingerprint
+from tests.consistency.calls import INTEGERS, fingerprint
+
+#: PyTorch's kernels for these do not check indices, which a crop leaves pointing out of bounds.
+_TRUSTS_INDICES = re.compile(r"backward|ldl_solve|lu_unpack|ctc_loss|unsafe")
 
 
 def for_capture(call):
@@ -53,6 +57,9 @@ def _axis_groups(call):
 
 
 def _cropped(call, resize):
+    if _TRUSTS_INDICES.search(call.op.name()) and any(x.dtype in INTEGERS for x in call.tensors):
+        return call
+
     def crop(x):
         return x[tuple(slice(resize(axis - x.ndim, n)) for axis, n in enumerate(x.shape))]
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
+from onnxscript_ops.errors import Refusal
 from onnxscript_ops.graph import (
     Numeric,
     Scalar,
@@ -27,7 +28,7 @@ from onnxscript_ops.graph import (
 )
 from onnxscript_ops.numerics import contraction
 from onnxscript_ops.numerics.contraction import times
-from onnxscript_ops.registry import NATIVE, RESULT, WIDE, aten, implements
+from onnxscript_ops.registry import NATIVE, RESULT, WIDE, aten, call, implements
 
 #: What a dynamic size counts as when the order of a chain of products is chosen.
 _NOMINAL_SIZE = 128
@@ -130,6 +131,24 @@ def addmm_into(
     c: Tensor, a: Tensor, b: Tensor, out_dtype: torch.dtype, beta: Scalar, alpha: Scalar
 ) -> Tensor:
     return baddbmm(c, a, b, beta, alpha)
+
+
+@implements(aten._scaled_mm.default)
+def scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None,
+    *,
+    out_dtype: torch.dtype | None,
+    use_fast_accum: bool,
+) -> Tensor:
+    """A product of float8 matrices, summed in float32 whatever `use_fast_accum` allows."""
+    if scale_a.dtype != torch.float32 or (scale_a.ndim == 2 and scale_a.shape[1] != 1):
+        raise Refusal("scale_a", "blockwise scales are not implemented", "scale by tensor or row")
+    y = matmul(a.to(torch.float32), b.to(torch.float32)) * scale_a * scale_b
+    return (y if bias is None else y + bias.to(torch.float32)).to(call().dtype)
 
 
 @implements(aten.outer.default, aten.ger.default, compute=RESULT, complex=NATIVE)

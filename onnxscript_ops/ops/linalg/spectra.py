@@ -140,7 +140,11 @@ def _significant(a: Numeric, values: Tensor, atol: Scalar, rtol: Scalar) -> Tens
 def matrix_rank(a: Numeric, atol: Scalar, rtol: Scalar, hermitian: bool) -> Tensor:
     """A matrix that is not finite, for which PyTorch raises, has rank 0."""
     values = eigvalsh(a) if hermitian else svdvals(a)
-    return reduce_sum(_significant(a, values, atol, rtol).to(values.dtype), -1).to(torch.int64)
+    return count(_significant(a, values, atol, rtol))
+
+
+def count(kept: Tensor) -> Tensor:
+    return reduce_sum(kept.to(torch.int64), -1)
 
 
 @implements(
@@ -153,7 +157,7 @@ def matrix_rank_above(a: Numeric, tol: Scalar, hermitian: bool) -> Tensor:
     return matrix_rank(a, tol, 0, hermitian)
 
 
-def _inverted(
+def pseudoinverse_factors(
     a: Numeric, atol: Scalar, rtol: Scalar, hermitian: bool
 ) -> tuple[Numeric, Numeric, Tensor, Tensor]:
     """Two factors of the pseudoinverse, the values of `a`, and which of those count."""
@@ -173,7 +177,7 @@ def _inverted(
     complex=NATIVE,
 )
 def pinv(a: Numeric, atol: Scalar, rtol: Scalar, hermitian: bool) -> Numeric:
-    return matmul(*_inverted(a, atol, rtol, hermitian)[:2])
+    return matmul(*pseudoinverse_factors(a, atol, rtol, hermitian)[:2])
 
 
 @implements(

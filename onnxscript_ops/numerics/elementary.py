@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from onnxscript_ops.graph import Complex, Tensor, constant, isinf, native, op, where
+from onnxscript_ops.graph import Complex, Tensor, constant, isinf, isnan, native, op, where
 from onnxscript_ops.graph.context import current
 
 _SAME_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -143,6 +143,12 @@ def complex_sqrt(z: Complex) -> Complex:
     return Complex(where(isinf(y), math.inf, real), copysign(where(isinf(y), math.inf, imag), y))
 
 
+def product_or_zero(a: Tensor, b: Tensor) -> Tensor:
+    """a * b, except that zero times an infinity or NaN is zero."""
+    product = a * b
+    return where(isnan(product) & ((a == 0) | (b == 0)), 0.0, product)
+
+
 def complex_exp(z: Complex) -> Complex:
     size = op.Exp(z.real)
-    return Complex(size * op.Cos(z.imag), where(z.imag == 0, 0.0, size * op.Sin(z.imag)))
+    return Complex(product_or_zero(size, op.Cos(z.imag)), product_or_zero(size, op.Sin(z.imag)))

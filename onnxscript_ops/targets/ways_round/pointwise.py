@@ -9,6 +9,7 @@ import torch
 from onnxscript_ops.graph import INTEGERS, Tensor, constant, extremes, kernel, op, take, where
 from onnxscript_ops.numerics import integers
 from onnxscript_ops.numerics.elementary import log1p
+from onnxscript_ops.numerics.special.error_functions import erf
 from onnxscript_ops.targets.lowering import way_round
 
 
@@ -90,3 +91,6 @@ def prelu(x: Tensor, slope: Tensor) -> Tensor:
 @way_round("Softplus", torch.float64)
 def softplus(x: Tensor) -> Tensor:
     return op.Max(x, 0.0) + log1p(op.Exp(-abs(x)))
+
+
+way_round("Erf", torch.float64)(erf)

@@ -6,8 +6,10 @@ import math
 
 import torch
 
-from onnxscript_ops.graph import Tensor, kernel, op, where
+from onnxscript_ops.graph import Tensor, kernel, op, opset, where
+from onnxscript_ops.graph.context import current
 from onnxscript_ops.numerics.elementary import copysign, is_odd, log1p, minus_one_if
+from onnxscript_ops.targets import find
 from onnxscript_ops.targets.lowering import way_round
 
 #: Their sum is π to 110 bits, and the first two have so few that small multiples are exact.
@@ -35,7 +37,14 @@ def sin(x: Tensor) -> Tensor:
 def cos(x: Tensor) -> Tensor:
     half_turns = op.Floor(x / math.pi)
     reduced = _sine_beyond(x, half_turns + 0.5) * minus_one_if(~is_odd(half_turns), x.dtype)
-    return where((abs(x) > 1) & (abs(x) < _ROUGH_BELOW), reduced, kernel("Cos", x))
+    return where(abs(x) < _ROUGH_BELOW, reduced, _rough_cosine(x))
+
+
+def _rough_cosine(x: Tensor) -> Tensor:
+    kernels = find(current().target.name).kernels
+    if kernels is None or kernels.runs("Cos", opset(), "T", x.dtype):
+        return kernel("Cos", x)
+    return 1 - 2 * kernel("Sin", x * 0.5) ** 2
 
 
 @way_round("Tan", torch.float64)
@@ -48,7 +57,7 @@ def atan(x: Tensor) -> Tensor:
     """The float32 kernel gives a first guess, and tan(guess - angle) is that guess's error."""
     x = op.Clip(x, -1e30, 1e30)
     guess = op.Atan(x.to(torch.float32)).to(x.dtype)
-    sine, cosine = kernel("Sin", guess), kernel("Cos", guess)
+    sine, cosine = kernel("Sin", guess), _rough_cosine(guess)
     return guess - (sine - x * cosine) / (cosine + x * sine)
 
 

@@ -1,0 +1,1 @@
+"""The operators of `torch.special`. The mathematics is in `numerics.special`."""

@@ -214,7 +214,7 @@ def newest(session: nox.Session) -> None:
     with_versions(session)
 
 
-@nox.session(python=["3.10", "3.13"], reuse_venv=True)
+@nox.session(python=["3.11", "3.13"], reuse_venv=True)
 def python(session: nox.Session) -> None:
     """Run the tests with one version of Python."""
     with_versions(session)

@@ -20,12 +20,13 @@ import onnxscript_ops
 from benchmarks.case import Case, apart, load, quieten, tensors
 
 TEXT = """albert bert bloom camembert codegen cohere convbert dbrx deberta deberta-v2 deepseek_v3
-distilbert electra ernie esm falcon gemma gemma2 gemma3_text glm4 gpt2 gpt_bigcode gpt_neox gpt_oss gptj
-granite granitemoe llama mistral mixtral mobilebert modernbert mpnet mpt nemotron olmo2 olmoe opt phi phi3
-qwen2 qwen2_moe qwen3 qwen3_moe roberta roformer smollm3 stablelm starcoder2 xglm""".split()
+distilbert electra ernie esm falcon gemma gemma2 gemma3_text glm4 gpt2 gpt_bigcode gpt_neox
+gpt_oss gptj granite granitemoe llama mistral mixtral mobilebert modernbert mpnet mpt nemotron
+olmo2 olmoe opt phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe roberta roformer smollm3 stablelm
+starcoder2 xglm""".split()
 TEXT_TO_TEXT = "bart blenderbot m2m_100 marian mt5 pegasus t5".split()
-VISION = """beit convnext convnextv2 deit dinov2 efficientnet mobilenet_v2 mobilevit poolformer regnet
-resnet segformer swin swinv2 vit yolos""".split()
+VISION = """beit convnext convnextv2 deit dinov2 efficientnet mobilenet_v2 mobilevit poolformer
+regnet resnet segformer swin swinv2 vit yolos""".split()
 AUDIO = "data2vec-audio hubert sew unispeech wav2vec2 wav2vec2-conformer wavlm".split()
 SPEECH_TO_TEXT = ["whisper"]
 MULTIMODAL = "clip siglip llava".split()

@@ -1,6 +1,5 @@
 """Export a pretrained sentence encoder, and print its error against PyTorch at another size."""
 
-import torch
 import transformers
 
 import onnxscript_ops
@@ -26,6 +25,4 @@ program = onnxscript_ops.export(
 
 inputs = encode("One.", "Two sentences are not enough.", "So here is a third, the longest of them.")
 error = (program(**inputs)[0] - model(**inputs).last_hidden_state).abs().max()
-print(
-    f"Wrote minilm.onnx, {len(program.model.graph)} nodes. Largest error against PyTorch: {error:.1e}"
-)
+print(f"Wrote minilm.onnx. Largest error against PyTorch: {error:.1e}")

@@ -67,7 +67,7 @@ def capture(
         )
 
     with (
-        torch_adapter.capturing(dynamic=bool(shapes)),
+        torch_adapter.capturing(),
         _plain_tensors_restored(model),
         model.register_forward_hook(_open_dataclasses),
     ):

@@ -35,7 +35,9 @@ def call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], fake: 
             return str(x)
         if not isinstance(x, Tensor | Complex | Size):
             return x
-        tensor = leaving(x.to(torch.float32) if getattr(x, "weak", False) and x.is_float else x)
+        tensor = leaving(
+            x.to(torch.float32) if isinstance(x, Tensor) and x.weak and x.is_float else x
+        )
         tensor.annotate()
         value = torch_adapter.stock_value(recorder, tensor.ir)
         inputs[value] = tensor

@@ -60,7 +60,8 @@ def single_call(
     """The graph of one call, with every tensor an input; its feeds; and PyTorch's fake result."""
     # Without clean-up, a call on constants alone is translated too, and not left to PyTorch.
     builder, mode = walk.new_builder(opset, target, optimize=False), torch_adapter.new_fake_mode()
-    translator, inputs, feeds = Translator(builder, mode), [], {}
+    translator, feeds = Translator(builder, mode), {}
+    inputs: list[ir.Value] = []
 
     def fed(x: Any) -> Any:
         if not isinstance(x, torch.Tensor):

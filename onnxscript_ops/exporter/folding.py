@@ -21,11 +21,10 @@ def fold(op: Any, args: Any, kwargs: dict[str, Any], fake: Any) -> Any:
     size = 0
     for x in leaves((args, kwargs)):
         for part in (x.real, x.imag) if isinstance(x, Complex) else (x,):
-            if isinstance(part, Size) or (
-                isinstance(part, Tensor) and (part.value is None or part.weak)
-            ):
-                return NotImplemented
-            size += part.value.numel() if isinstance(part, Tensor) else 0
+            if isinstance(part, Size | Tensor):
+                if isinstance(part, Size) or part.value is None or part.weak:
+                    return NotImplemented
+                size += part.value.numel()
     if op.namespace != "aten" or op._schema.is_mutable or any(word in op.name() for word in _NEVER):
         return NotImplemented
     if torch.Tag.nondeterministic_seeded in op.tags:

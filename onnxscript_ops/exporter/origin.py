@@ -30,7 +30,7 @@ def describe(node: torch.fx.Node, enclosing: dict[str, str], named: bool = True)
         "module": modules[-1] if modules else enclosing.get("module", ""),
         "source": source_line(node.meta.get("stack_trace") or "")
         or enclosing.get("source", UNKNOWN_SOURCE),
-        "fx_node": "/".join(filter(None, (enclosing.get("fx_node"), named and node.name))),
+        "fx_node": "/".join(filter(None, (enclosing.get("fx_node"), node.name if named else ""))),
     }
 
 

@@ -16,7 +16,7 @@ from onnxscript_ops.graph.storage import StoredTensor
 
 
 class Rearranged(NamedTuple):
-    """What a pass made of a weight: the initializer, and how to make it again, if that can be done."""
+    """What a pass made of a weight: the initializer, and how to make it again if one can."""
 
     value: ir.Value
     remake: Callable[[torch.Tensor], torch.Tensor] | None
@@ -62,7 +62,7 @@ class Program(torch.onnx.ONNXProgram):
         saving.atomically(destination, lambda path: write(path, **options))
 
     def optimize(self) -> None:
-        """Does nothing: `export` has made the changes that are exact, and the stock ones are not."""
+        """Does nothing: `export` has made the exact changes, and the stock ones are not exact."""
 
     def apply_weights(self, state_dict: dict[str, torch.Tensor]) -> None:
         changed = {name: self._weights[name] for name in state_dict if name in self._weights}

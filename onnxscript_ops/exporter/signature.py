@@ -77,7 +77,7 @@ class Signature:
             parameters = inspect.signature(program.module().forward)
             self._axis_names = _axis_names(parameters, *self.examples(program), self.dynamic_shapes)
         by_placeholder = dict(zip(placeholders, self._axis_names))
-        wanted = {x: by_placeholder.get(str(x.name), {}) for x in graph.inputs}
+        wanted: dict[ir.Value, Any] = {x: by_placeholder.get(str(x.name), {}) for x in graph.inputs}
         naming.name_everything(graph, self.input_names, self.output_names)
 
         edges = {x.name: x for x in (*graph.inputs, *graph.outputs)}
@@ -94,7 +94,7 @@ class Signature:
                 if isinstance(size, int) and value.is_graph_input():
                     raise ExportError(
                         f"Axis {axis} of {value.name!r} is to be dynamic, but the program fixes it "
-                        f"at {size}: capture it again with that axis dynamic, or leave the axis out."
+                        f"at {size}: capture it with that axis dynamic, or leave the axis out."
                     )
                 if label and not isinstance(size, int):
                     names.setdefault(str(size.value), label)

@@ -15,7 +15,7 @@ from onnxscript_ops.exporter.conformance import arriving, conform, leaving
 from onnxscript_ops.exporter.naming import Names, stored_values
 from onnxscript_ops.exporter.passes.dead_code import remove_dead_nodes
 from onnxscript_ops.exporter.slots import Slot, values
-from onnxscript_ops.exporter.translator import Translator
+from onnxscript_ops.exporter.translator import Translator, arguments_of
 from onnxscript_ops.graph import op as onnx_op
 from onnxscript_ops.graph.builder import Builder
 from onnxscript_ops.registry.calls import leaves
@@ -53,7 +53,7 @@ def _translate(node: torch.fx.Node, stock_arguments: Any, target: str) -> Any:
                 fake, twin = source.meta["val"], ir.Value()
                 slots[source] = Slot(_received(builder, twin, value, fake), fake)
                 borrowed[twin] = value
-        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), slots.__getitem__)
+        args, kwargs = arguments_of(node, slots)
         fake = node.meta.get("val")
         results = values(translator.attempt(node.target, args, kwargs, fake))
         walk.raise_refusals(translator)

@@ -56,9 +56,9 @@ class Translator:
         self._observed = was_observed and inline
         try:
             for node in _needed(graph):
-                args, kwargs = torch.fx.map_arg((node.args, node.kwargs), slots.__getitem__)
+                args, kwargs = arguments_of(node, slots)
                 if node.op == "get_attr":
-                    slots[node] = self._attribute(operator.attrgetter(node.target)(module))
+                    slots[node] = self._attribute(operator.attrgetter(str(node.target))(module))
                 elif node.target is operator.getitem and isinstance(args[0], list | tuple):
                     slots[node] = args[0][args[1]]
                 elif self.decomposing:
@@ -182,6 +182,10 @@ class Translator:
         with torch_adapter.faking(self.fake_mode):
             fake = x.fake.to(dtype)
         return Slot(convert(x.read(), dtype), fake)
+
+
+def arguments_of(node: torch.fx.Node, slots: dict[torch.fx.Node, Any]) -> tuple[Any, Any]:
+    return torch.fx.map_arg((node.args, node.kwargs), slots.__getitem__)
 
 
 def _needed(graph: torch.fx.Graph) -> list[torch.fx.Node]:

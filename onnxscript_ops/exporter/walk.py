@@ -105,7 +105,8 @@ def _inputs(
     program: torch.export.ExportedProgram, builder: Builder
 ) -> tuple[list[ir.Value], dict[str, Any]]:
     """The graph's inputs, and a slot for each placeholder by the name that the user knows."""
-    inputs, slots = [], {}
+    inputs: list[ir.Value] = []
+    slots: dict[str, Any] = {}
     stored = {**program.state_dict, **program.constants}
     tied: dict[Any, Slot] = {}
     placeholders = program.graph.find_nodes(op="placeholder")
@@ -170,7 +171,7 @@ def _mark_results(name: str, slots: Any) -> None:
     several = isinstance(slots, list | tuple)
     for position, slot in enumerate(slots if several else [slots]):
         value = slot.read() if isinstance(slot, Slot) else None
-        parts = (
+        parts: dict[str, Any] = (
             {".real": value.real, ".imag": value.imag}
             if isinstance(value, Complex)
             else {"": value}

@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Protocol
 
 import onnx_ir as ir
-import onnxscript
+import onnxscript.evaluator
 import torch
 
 from onnxscript_ops.graph import context, dtypes, size_nodes
@@ -254,7 +254,7 @@ def _unbound_dtype(
 
 
 def _attribute(known: Signature, name: str, value: Any) -> ir.Attr:
-    kind = ir.AttributeType(int(known.attributes[name].type))
+    kind = ir.AttributeType(known.attributes[name].type.value)
     if isinstance(value, torch.Tensor):
         value = StoredTensor(value)
     elif kind == ir.AttributeType.INT:

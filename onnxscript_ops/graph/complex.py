@@ -27,7 +27,7 @@ class Complex:
 
     @staticmethod
     def of(x: Any, dtype: torch.dtype) -> Complex:
-        """A number or tensor, real or complex, as a complex tensor with parts as wide as `dtype`."""
+        """A number or tensor, real or complex, as a complex one with parts as wide as `dtype`."""
         dtype, builder = dtype.to_real(), current()
         if isinstance(x, Complex | complex):
             return Complex(builder.coerce(x.real, dtype), builder.coerce(x.imag, dtype))

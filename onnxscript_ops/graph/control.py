@@ -53,7 +53,7 @@ def loop(
     """
     builder, initial = current(), _flatten(state)
     start = constant(True) if proceed is None else reshape(proceed(*state), [])
-    kinds = [(x.dtype, [None] * x.ndim if resizes else x.shape) for x in initial]
+    kinds: list[Any] = [(x.dtype, [None] * x.ndim if resizes else x.shape) for x in initial]
     with builder.subgraph() as nodes:
         step, going, *carried = (
             builder.wrap(ir.Value(), dtype, shape)

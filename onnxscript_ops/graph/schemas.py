@@ -92,7 +92,8 @@ def respell(request: Request, opset: int) -> Request | None:
     known, newest = signature(request.op_type, opset), signature(request.op_type)
     if known is None or newest is None:
         return None
-    inputs, attributes = list(request.inputs), {}
+    inputs = list(request.inputs)
+    attributes: dict[str, Any] = {}
     while len(inputs) > known.max_inputs:  # an input that used to be an attribute
         name, last = newest.input_names[len(inputs) - 1], inputs.pop()
         if last is not None:

@@ -55,7 +55,7 @@ Monomial: TypeAlias = "tuple[Read | Derived, ...]"
 
 
 class Size:
-    """A run-time integer. `==` asks whether two are provably equal; `<` and its kin give tensors."""
+    """A run-time integer. `==` asks if two are provably equal; `<` and its kin give tensors."""
 
     __slots__ = ("_text", "terms")
 

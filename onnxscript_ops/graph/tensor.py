@@ -37,7 +37,7 @@ def _with_complex(x: Tensor, other: Any, op_type: str, swap: bool) -> Any:
 
 
 class Tensor:
-    """An ONNX value. Its operators are ONNX's: both sides have one dtype, and integer `/` truncates.
+    """An ONNX value. Its operators are ONNX's: both sides have one dtype; integer `/` truncates.
 
     Python numbers and Sizes take the dtype of the tensor beside them.
     """

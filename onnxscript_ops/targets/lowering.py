@@ -78,7 +78,9 @@ class Target:
 
     def has(self, op_type: str, dtype: torch.dtype, opset: int) -> bool:
         known = signature(op_type, opset)
-        return known is not None and self._runs(op_type, opset, _data_variable(op_type, opset), dtype)
+        return known is not None and self._runs(
+            op_type, opset, _data_variable(op_type, opset), dtype
+        )
 
     def _runs(self, op_type: str, opset: int, variable: str, dtype: torch.dtype) -> bool:
         known = signature(op_type, opset)

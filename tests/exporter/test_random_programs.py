@@ -22,7 +22,8 @@ VIEWS = [
 ]  # fmt: skip
 VALUES = [
     "{a} + {b}", "{a} - {b}", "{a} * {b}", "{a} + {number}", "{a} * {number}", "{number} - {a}",
-    "{a} / 4", "{a} // 2", "{a} % 3", "-{a}", "{a}.abs()", "{a}.relu()", "{a}.sign()", "{a}.floor()",
+    "{a} / 4", "{a} // 2", "{a} % 3", "-{a}", "{a}.abs()", "{a}.relu()", "{a}.sign()",
+    "{a}.floor()",
     "{a}.round()", "{a} > {b}", "{a} == {b}", "{a} <= {number}", "{a} & {b}", "{a} ^ {b}", "~{a}",
     "torch.maximum({a}, {b})", "{a}.clamp(1, 3)", "torch.where({a} > 1, {a}, {b})", "{a}.clone()",
     "{a}.masked_fill({b} > 1, 2)", "{a} * x.shape[0]", "{a} + {b}.numel()", "{a}.flip(0)",

@@ -18,7 +18,7 @@ PACKAGE = pathlib.Path(onnxscript_ops.__file__).parent
 
 
 def operator_calls():
-    """Every `op.Name(...)` and `kernel("Name", ...)` in the source: place, name, inputs, keywords."""
+    """Every `op.Name(...)` and `kernel("Name", ...)`: its place, name, inputs and keywords."""
     for path in sorted(PACKAGE.rglob("*.py")):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if not isinstance(node, ast.Call):

@@ -7,6 +7,7 @@ import onnx_ir as ir
 from onnxscript_ops.exporter.passes.batch_norm import fold_batch_norms
 from onnxscript_ops.exporter.passes.constants import fold_constants
 from onnxscript_ops.exporter.passes.dead_code import remove_dead_nodes
+from onnxscript_ops.exporter.passes.fusions import fuse, keep_residuals_apart
 from onnxscript_ops.exporter.passes.weights import fold_into_weights
 from onnxscript_ops.exporter.program import Rearranged
 from onnxscript_ops.graph.builder import Builder
@@ -17,8 +18,11 @@ def clean_up(
 ) -> dict[str, Rearranged]:
     """Run the passes. Returns what became of the weights that no longer go by their names."""
     rearranged: dict[str, Rearranged] = {}
+    if builder.optimize:
+        fuse(model.graph, builder)
     remove_dead_nodes(model.graph)
     if builder.optimize:
+        keep_residuals_apart(model.graph, builder)
         fold_constants(model, builder)
         if weights_are_fixed:
             rearranged |= fold_batch_norms(model.graph, builder)

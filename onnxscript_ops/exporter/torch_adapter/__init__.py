@@ -41,18 +41,13 @@ def _size_oblivious() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def capturing(dynamic: bool) -> Iterator[None]:
+def capturing() -> Iterator[None]:
     """The settings under which `torch.export` captures a model for ONNX."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(_size_oblivious())
         stack.enter_context(mock.patch.object(_flags, "_is_onnx_exporting", True))
         stack.enter_context(_innermost_source_lines())
         stack.enter_context(shape_kernels())
-        if dynamic:  # PyTorch's own RNN decompositions unroll, which fixes the length
-            from torch.export import _patches
-
-            stack.enter_context(_patches.register_lstm_while_loop_decomposition())
-            stack.enter_context(_patches.register_gru_while_loop_decomposition())
         yield
 
 
@@ -96,7 +91,7 @@ def expression(size: Any) -> Any:
 
 def shares_storage(a: Any, b: Any) -> bool:
     both = isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)
-    return both and a.layout == b.layout == torch.strided and torch._C._is_alias_of(a, b)
+    return both and a.layout == b.layout == torch.strided and torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
 def is_fake(tensor: torch.Tensor) -> bool:
@@ -188,7 +183,7 @@ def stock_node(op: Any) -> torch.fx.Node:
 
 def stock_recorder(opset: int) -> Any:
     """The evaluator that functions of a `custom_translation_table` are written for."""
-    return _building.OpRecorder(getattr(onnxscript, f"opset{min(opset, 23)}"), {})
+    return _building.OpRecorder(getattr(onnxscript, f"opset{min(opset, 23)}"), {})  # type: ignore[abstract]
 
 
 def stock_value(recorder: Any, like: ir.Value) -> ir.Value:

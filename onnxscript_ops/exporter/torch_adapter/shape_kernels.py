@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
 import torch
+from torch import _decomp
 from torch._subclasses import fake_impls
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -40,12 +42,48 @@ def _unique(mode: Any, op: Any, x: Any, dim: int | None, *args: Any, **kwargs: A
     return _fake_unique(mode, op, x, dim and dim % max(x.ndim, 1), *args, **kwargs)
 
 
-#: Composite operators whose own kernels look at the data.
+def _recurrent(network: Any) -> Any:
+    """PyTorch finds a recurrent network's shapes step by step, which fixes the length."""
+    stepwise = network.py_kernels.get(_COMPOSITE) or functools.partial(network._op_dk, _COMPOSITE)
+
+    def shapes(x: torch.Tensor, hx: Any, *rest: Any) -> Any:
+        if torch.is_autocast_enabled(x.device.type):  # the steps decide the dtype
+            return stepwise(x, hx, *rest)
+        *_, bidirectional, batch_first = rest
+        states = hx if isinstance(hx, list | tuple) else [hx]
+        steps, batch = x.shape[batch_first], x.shape[not batch_first]
+        y = x.new_empty(steps, batch, states[0].shape[2] * (1 + bidirectional))
+        return y.transpose(0, 1) if batch_first else y, *(h.new_empty(h.shape) for h in states)
+
+    return shapes
+
+
+_NETWORKS = [
+    getattr(torch.ops.aten, kind).input for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+]
+
+
+def _squeeze(decomposition: Any, x: torch.Tensor, dim: Any = None) -> torch.Tensor:
+    """A dynamic size is taken not to be 1, which would keep an axis that the example drops."""
+    dims = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
+    for size in [x.shape[axis] for axis in dims if x.ndim]:
+        if isinstance(size, torch.SymInt) and size.node.hint == 1:
+            torch._check(size == 1)
+    return decomposition(x) if dim is None else decomposition(x, dim)
+
+
+_SQUEEZES = [
+    getattr(packet, overload)
+    for packet in (torch.ops.aten.squeeze, torch.ops.aten.squeeze_copy)
+    for overload in ("default", "dim", "dims")
+]
+#: Composite operators whose own kernels look at the data, or at a dynamic length.
 _KERNELS: dict[Any, Any] = {
     torch.ops.aten.ctc_loss.IntList: _ctc_loss,
     torch.ops.aten.ctc_loss.Tensor: _ctc_loss,
     torch.ops.aten.cov.default: _covariance,
     torch.ops.aten.corrcoef.default: _covariance,
+    **{network: _recurrent(network) for network in _NETWORKS},
 }
 
 
@@ -54,6 +92,10 @@ def shape_kernels() -> Iterator[None]:
     """These give no values, so they are only for where every tensor is fake."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(fake_impls, "_unique", _unique))
+        table = _decomp.decomposition_table
+        squeezes = {op: functools.partial(_squeeze, table[op]) for op in _SQUEEZES}
+        stack.callback(table.update, {op: table[op] for op in squeezes})
+        table.update(squeezes)
         for op, kernel in _KERNELS.items():
             stack.enter_context(mock.patch.dict(op.py_kernels, {_COMPOSITE: kernel}))
             op._dispatch_cache.clear()

@@ -42,6 +42,23 @@ def _unique(mode: Any, op: Any, x: Any, dim: int | None, *args: Any, **kwargs: A
     return _fake_unique(mode, op, x, dim and dim % max(x.ndim, 1), *args, **kwargs)
 
 
+def _lstsq(mode: Any, op: Any, a: Any, b: Any, rcond: Any = None, *, driver: Any = None) -> Any:
+    """PyTorch has no fake lstsq, since its residuals are empty at a deficient rank. Ours are NaN."""
+    driver = (driver or ("gelsy" if a.device.type == "cpu" else "gels")).lower()
+    (*own, m, n), real = a.shape, a.dtype.to_real()
+    vectors = b.ndim == 1 or (b.ndim == a.ndim - 1 and b.shape == a.shape[:-1])
+    batch = torch.broadcast_shapes(own, b.shape[: -1 if vectors else -2])
+    columns = 1 if vectors else b.shape[-1]
+    values = [*own, torch.sym_min(m, n)] if driver in ("gelsd", "gelss") else [0]
+    with mode:
+        return (
+            a.new_empty([*batch, n] if vectors else [*batch, n, columns]),
+            a.new_empty([*batch, columns] if driver != "gelsy" and m > n else [0], dtype=real),
+            a.new_empty([0] if driver == "gels" else own, dtype=torch.int64),
+            a.new_empty(values, dtype=real),
+        )
+
+
 def _recurrent(network: Any) -> Any:
     """PyTorch finds a recurrent network's shapes step by step, which fixes the length."""
     stepwise = network.py_kernels.get(_COMPOSITE) or functools.partial(network._op_dk, _COMPOSITE)
@@ -92,6 +109,8 @@ def shape_kernels() -> Iterator[None]:
     """These give no values, so they are only for where every tensor is fake."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(fake_impls, "_unique", _unique))
+        lstsq = {torch.ops.aten.linalg_lstsq.default: _lstsq}
+        stack.enter_context(mock.patch.dict(fake_impls.op_implementations_dict, lstsq))
         table = _decomp.decomposition_table
         squeezes = {op: functools.partial(_squeeze, table[op]) for op in _SQUEEZES}
         stack.callback(table.update, {op: table[op] for op in squeezes})

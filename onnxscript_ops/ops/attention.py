@@ -11,7 +11,6 @@ from onnxscript_ops.graph import (
     Dim,
     Scalar,
     Tensor,
-    constant,
     full,
     op,
     pad,
@@ -22,14 +21,9 @@ from onnxscript_ops.graph import (
     wide,
 )
 from onnxscript_ops.numerics import attention
+from onnxscript_ops.ops.dropout import dropout
 from onnxscript_ops.ops.softmax import safe_softmax
 from onnxscript_ops.registry import RESULT, AsIs, aten, call, implements
-
-
-def drop(weights: Tensor, p: float) -> Tensor:
-    if p == 1:
-        return weights * 0
-    return op.Dropout(weights, constant(p, torch.float32), True, shape=weights.shape)
 
 
 @implements(aten.scaled_dot_product_attention.default, compute=RESULT)
@@ -43,7 +37,7 @@ def scaled_dot_product_attention(
     scale: Scalar | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    dropout = functools.partial(drop, p=dropout_p) if dropout_p else None
+    drop = functools.partial(dropout, p=dropout_p, train=True) if dropout_p else None
     return attention.attend(
         query,
         key,
@@ -52,7 +46,7 @@ def scaled_dot_product_attention(
         causal=is_causal,
         scale=scale,
         grouped=enable_gqa,
-        on_weights=dropout,
+        on_weights=drop,
     )
 
 
@@ -87,7 +81,7 @@ def attention_math(
         weights = where(dropout_mask.to(torch.bool), weights, 0)
         value = value / (1 - dropout_p)
     elif dropout_p:
-        weights = drop(weights, dropout_p)
+        weights = dropout(weights, dropout_p, train=True)
     return attention.weighted_sum(weights, value, enable_gqa), weights
 
 

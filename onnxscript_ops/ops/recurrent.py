@@ -27,7 +27,7 @@ from onnxscript_ops.graph import (
 )
 from onnxscript_ops.numerics.attention import working_dtype
 from onnxscript_ops.numerics.moments import affine
-from onnxscript_ops.ops.attention import drop
+from onnxscript_ops.ops.dropout import dropout as drop
 from onnxscript_ops.registry import RESULT, WIDE, aten, implements
 
 State = Sequence[Tensor]  # the hidden state and, for an LSTM, the cell's
@@ -189,8 +189,7 @@ def _register(kind: _Kind, network_op: Any, cell_op: Any) -> None:
         run = _layer_as_node if _has_node(kind, weights[0]) else _layer_as_loops
         x, finals = (transpose(x, 0, 1) if batch_first else x).to(dtype), []
         for first in range(0, len(weights), count):
-            if first and train and dropout:
-                x = drop(x, dropout)
+            x = drop(x, dropout, train) if first else x
             state = [narrow(part, 0, first, count) for part in initial]
             x, final = run(kind, x, state, weights[first : first + count])
             finals.append(final)

@@ -59,6 +59,31 @@ def _lstsq(mode: Any, op: Any, a: Any, b: Any, rcond: Any = None, *, driver: Any
         )
 
 
+def _istft(
+    spectrum: torch.Tensor,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: torch.Tensor | None = None,
+    center: bool = True,
+    normalized: bool = False,
+    onesided: bool | None = None,
+    length: int | None = None,
+    return_complex: bool = False,
+) -> torch.Tensor:
+    """PyTorch's own fails at an odd `n_fft`."""
+    *batch, bins, count = spectrum.shape
+    torch._check(spectrum.is_complex(), lambda: "istft needs a complex spectrum")
+    onesided = bins != n_fft if onesided is None else onesided
+    expected = n_fft // 2 + 1 if onesided else n_fft
+    torch._check(bins == expected, lambda: f"istft needs {expected} bins, not {bins}")
+    torch._check(not (onesided and return_complex), lambda: "a one-sided spectrum's signal is real")
+    if length is None:
+        length = (hop_length or n_fft // 4) * (count - 1) + (n_fft % 2 if center else n_fft)
+    dtype = spectrum.dtype if window is None else torch.promote_types(spectrum.dtype, window.dtype)
+    return spectrum.new_empty(*batch, length, dtype=dtype if return_complex else dtype.to_real())
+
+
 def _recurrent(network: Any) -> Any:
     """PyTorch finds a recurrent network's shapes step by step, which fixes the length."""
     stepwise = network.py_kernels.get(_COMPOSITE) or functools.partial(network._op_dk, _COMPOSITE)
@@ -85,7 +110,7 @@ def _squeeze(decomposition: Any, x: torch.Tensor, dim: Any = None) -> torch.Tens
     dims = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
     for size in [x.shape[axis] for axis in dims if x.ndim]:
         if isinstance(size, torch.SymInt) and size.node.hint == 1:
-            torch._check(size == 1)
+            int(size)  # asking for its value makes it static
     return decomposition(x) if dim is None else decomposition(x, dim)
 
 
@@ -100,6 +125,7 @@ _KERNELS: dict[Any, Any] = {
     torch.ops.aten.ctc_loss.Tensor: _ctc_loss,
     torch.ops.aten.cov.default: _covariance,
     torch.ops.aten.corrcoef.default: _covariance,
+    torch.ops.aten.istft.default: _istft,
     **{network: _recurrent(network) for network in _NETWORKS},
 }
 

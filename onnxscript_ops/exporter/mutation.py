@@ -86,6 +86,8 @@ def call_in_place(
     kwargs = {name: value for name, value in kwargs.items() if name not in outs}
     if torch.Tag.inplace_view in op.tags:  # it changes the shape, and no element
         return translator.call(functional, args, kwargs, fake)
+    if op is aten.bernoulli_.float and len(args) == 1:  # its functional form has no default
+        kwargs = {"p": 0.5, **kwargs}
     computed = translator.compute(functional, args, kwargs)
     written = list(leaves(targets))
     shapes = list(leaves(fake)) if outs else fakes(written)  # out= may be resized

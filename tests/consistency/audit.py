@@ -34,7 +34,7 @@ class Findings:
 def audit(op, runner, selection, rows):
     rows = [row for row in rows if row.on.includes(runner.runtime.platform)]
     skips = [row for row in rows if row.failure is None]
-    plan, findings, outcomes = Plan(op, selection), Findings(), {}
+    plan, findings, outcomes = Plan(op, selection, runner.newest_opset), Findings(), {}
 
     def run(batch):
         fresh = [trial for trial in batch if trial not in outcomes]

@@ -34,7 +34,6 @@ def runner(pytestconfig):
 def selection(pytestconfig):
     option = pytestconfig.option
     return Selection(
-        option.target,
         option.full,
         tuple(getattr(torch, name) for name in option.dtype),
         tuple(option.mode),

@@ -23,7 +23,6 @@ FULL_SAMPLES = {"eager": 8, "static": 3, "dynamic": 3}
 class Selection:
     """What the command line asks for. An empty field means everything."""
 
-    target: str = targets.DEFAULT_TARGET
     full: bool = False
     dtypes: tuple = ()
     modes: tuple = ()
@@ -36,11 +35,11 @@ class Selection:
 
 
 class Plan:
-    def __init__(self, op, selection):
+    def __init__(self, op, selection, newest_opset):
         self.op, self.selection = op, selection
-        newest = targets.find(selection.target).newest_opset
         self.dtypes, self.modes = selection.dtypes or DTYPES, selection.modes or MODES
-        self.opsets = selection.opsets or (targets.DEFAULT_OPSET, targets.OLDEST_OPSET, 18, newest)
+        usual = (targets.DEFAULT_OPSET, targets.OLDEST_OPSET, 18, newest_opset)
+        self.opsets = selection.opsets or usual
         self._streams = functools.cache(self._stream)
 
     def _stream(self, dtype):

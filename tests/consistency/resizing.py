@@ -14,12 +14,12 @@ import torch
 from tests.consistency.calls import INTEGERS, fingerprint
 
 #: PyTorch's kernels for these do not check indices, which a crop leaves pointing out of bounds.
-_TRUSTS_INDICES = re.compile(r"backward|ldl_solve|lu_unpack|ctc_loss|unsafe")
+_TRUSTS_INDICES = re.compile(r"backward|ldl_solve|lu_unpack|ctc_loss|segment_reduce|unsafe")
 
 
 def for_capture(call):
     """A slightly smaller call that PyTorch accepts, or else the call itself."""
-    sizes = sorted({n for x in call.tensors for n in x.shape if n > 2})
+    sizes = sorted({n for _, n in _free_axes(call) if n > 2})
     for chosen in [sizes, *([n] for n in sizes if len(sizes) > 1)]:
         smaller = _cropped(call, lambda axis, n, chosen=chosen: n - (n in chosen))
         if smaller.expected is not None:
@@ -48,18 +48,30 @@ def replays(call, captured, allows):
 
 
 def _axis_groups(call):
-    """Sets of (axis counted from the last, size) that may have to change together."""
-    axes = {(axis - x.ndim, n) for x in call.tensors for axis, n in enumerate(x.shape) if n > 1}
+    """Sets of axes that may have to change together."""
+    axes = _free_axes(call)
     by_size = {frozenset(a for a in axes if a[1] == n) for _, n in axes}
-    groups = sorted(map(sorted, by_size | {frozenset([axis]) for axis in axes}))
+    alone = set() if _weights(call) else {frozenset([axis]) for axis in axes}
+    groups = sorted(map(sorted, by_size | alone))
     random.Random(fingerprint(call.op, call.sample)).shuffle(groups)
     return [axes, *groups]
 
 
-def _cropped(call, resize):
+def _free_axes(call):
+    """Pairs of an axis, counted from the last, and its size, that can be cropped in safety."""
     if _TRUSTS_INDICES.search(call.op.name()) and any(x.dtype in INTEGERS for x in call.tensors):
-        return call
+        return set()
+    fixed = {0, 1, *(n for weight in _weights(call) for n in weight.shape)}
+    axes = ((axis - x.ndim, n) for x in call.tensors for axis, n in enumerate(x.shape))
+    return {(axis, n) for axis, n in axes if n not in fixed}
 
+
+def _weights(call):
+    """Those of a recurrent network, whose kernels crash on shapes that do not fit together."""
+    return call.arguments.get("params", ())
+
+
+def _cropped(call, resize):
     def crop(x):
         return x[tuple(slice(resize(axis - x.ndim, n)) for axis, n in enumerate(x.shape))]
 

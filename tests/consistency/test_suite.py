@@ -5,13 +5,15 @@ import pathlib
 import shlex
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from onnxscript_ops import graph, runtimes
+from onnxscript_ops import graph, runtimes, targets
 from onnxscript_ops.errors import Refusal
 from onnxscript_ops.registry.declarations import Translation, declarations
+from tests import conftest
 from tests.consistency import audit, known, resizing, sources, test_overloads
 from tests.consistency.calls import Call, seeded
 from tests.consistency.judging import difference
@@ -114,6 +116,10 @@ def test_a_row_explains_its_own_failure_and_no_other(local, plant):
     found = findings(local, dataclasses.replace(row, failure="refused", modes=["eager"]))
     assert found.unexpected
     assert found.stale
+
+
+def test_the_default_runtime_is_tested_at_the_newest_opset_of_its_target(local):
+    assert local.newest_opset == targets.find(local.target).newest_opset
 
 
 def test_a_stale_row_is_caught(local):
@@ -226,7 +232,9 @@ def test_the_default_run_is_the_same_every_time_and_meets_every_dtype_and_opset(
     def chosen(seed):
         sources.opinfo.samples.cache_clear()
         with seeded(seed):
-            trials = [t for batch in Plan(aten.flip.default, Selection()).batches() for t in batch]
+            trials = [
+                t for batch in Plan(aten.flip.default, Selection(), 21).batches() for t in batch
+            ]
         return [(t.call.dtype, t.opset, t.mode, t.call["self"].tolist()) for t in trials]
 
     dtypes, opsets, modes, _ = map(list, zip(*chosen(1)))
@@ -299,3 +307,20 @@ def test_replays_keep_to_what_pytorch_accepts():
     shapes = [(*a.shape, *b.shape) for a, b in (each.tensors for each in [captured, *others])]
     assert shapes[:3] == [(3, 4, 4, 2), (4, 5, 5, 3), (1, 1, 1, 1)]
     assert len(set(shapes)) == 5
+
+
+def test_shards_share_out_the_overloads_and_keep_other_tests():
+    def item(name, parent):
+        return SimpleNamespace(name=name, parent=SimpleNamespace(name=parent))
+
+    def chosen(number):
+        items = [item(name, "TestOverloads") for name in names] + [item("other", "test_cli.py")]
+        option = SimpleNamespace(shard=(number, 3), family=None)
+        hook = SimpleNamespace(pytest_deselected=lambda items: None)
+        conftest.pytest_collection_modifyitems(SimpleNamespace(option=option, hook=hook), items)
+        return [each.name for each in items]
+
+    names = [audit.name_of_test(op) for op in sources.subjects()]
+    shards = [chosen(number) for number in (1, 2, 3)]
+    assert sorted(sum(shards, [])) == sorted(names + ["other"] * 3)
+    assert min(map(len, shards)) > len(names) / 4

@@ -1,6 +1,7 @@
 """Runs calls through the library, in one of three modes, and says how each went."""
 
 import dataclasses
+import functools
 import itertools
 import re
 import warnings
@@ -64,6 +65,14 @@ class Batch(torch.nn.Module):
 class Runner:
     runtime: runtimes.Runtime
     target: str = targets.DEFAULT_TARGET
+
+    @functools.cached_property
+    def newest_opset(self):
+        """The newest that the target allows and the runtime loads."""
+        probe = Call(torch.ops.aten.clone.default, [torch.ones(1)], {})
+        later = range(targets.find(self.target).newest_opset, targets.DEFAULT_OPSET, -1)
+        loaded = (n for n in later if self.run_one(Trial(probe, "eager", n)).kind != "load")
+        return next(loaded, targets.DEFAULT_OPSET)
 
     def run(self, trials):
         """An outcome for each trial. They have one mode and opset, and so can share an export."""

@@ -21,6 +21,7 @@ from onnxscript_ops.graph import (
     replaced,
     reshape,
     size_max,
+    size_min,
     squeeze,
     take,
     where,
@@ -71,13 +72,11 @@ class Axis:
         """How far apart the results lie, in elements of the source."""
         if self.align_corners:
             gaps = size_max(self.count - 1, 1)
-            return constant(self.length - 1, dtype) / constant(gaps, dtype) * self._several(dtype)
+            extent = (self.length - 1) * size_min(self.count - 1, 1)  # 0 for a single result
+            return constant(extent, dtype) / constant(gaps, dtype)
         if self.factor:
             return constant(1 / self.factor, dtype)
         return constant(self.length, dtype) / constant(self.count, dtype)
-
-    def _several(self, dtype: torch.dtype) -> Tensor:
-        return (constant(self.count) > 1).to(dtype)
 
     def step_unless_kept(self, dtype: torch.dtype) -> Tensor:
         """1 if the size does not change, whatever the factor."""
@@ -93,9 +92,9 @@ def clamped(index: Tensor, last: Dim | Tensor) -> Tensor:
     return where(index < 0, 0, where(index > last, last, index))
 
 
-def nearest(axis: Axis, offset: float, dtype: torch.dtype) -> Tensor:
+def nearest(axis: Axis, offset: float, step: Tensor) -> Tensor:
     """For each result, the index of its source."""
-    source = ((axis.numbers(dtype) + offset) * axis.step(dtype)).to(torch.float32)
+    source = ((axis.numbers(step.dtype) + offset) * step).to(torch.float32)
     return clamped(source.to(torch.int64), axis.length - 1)
 
 

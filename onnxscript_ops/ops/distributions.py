@@ -1,4 +1,4 @@
-"""Gamma draws, by rejection, and the distributions that follow from them."""
+"""Gamma draws, by rejection, and Poisson draws, which follow from them."""
 
 from __future__ import annotations
 
@@ -6,16 +6,14 @@ import torch
 
 from onnxscript_ops.graph import (
     Tensor,
-    broadcast,
     full,
     full_like,
     isfinite,
     loop,
     op,
     reduce_any,
-    reduce_max,
-    reduce_sum,
     where,
+    wide,
 )
 from onnxscript_ops.numerics import draws
 from onnxscript_ops.registry import RESULT, aten, implements
@@ -39,26 +37,15 @@ def _gamma(alpha: Tensor) -> Tensor:
     return loop(None, attempt, start, proceed=lambda result, pending: reduce_any(pending))[0]
 
 
-def _log_gamma_draw(alpha: Tensor) -> Tensor:
-    """The logarithm of a draw, which stays in range however small `alpha` is."""
-    alpha = alpha.to(_DOUBLE)
-    return op.Log(_gamma(alpha + 1)) - draws.exponential(alpha.shape, _DOUBLE) / alpha
-
-
 def _at_least(x: Tensor, floor: float) -> Tensor:
     return where(x < floor, floor, x)
 
 
 @implements(aten._standard_gamma.default, compute=RESULT)
 def standard_gamma(alpha: Tensor) -> Tensor:
-    return _at_least(op.Exp(_log_gamma_draw(alpha)), torch.finfo(alpha.dtype).tiny)
-
-
-@implements(aten._sample_dirichlet.default, compute=RESULT)
-def sample_dirichlet(alpha: Tensor) -> Tensor:
-    logs, limits = _log_gamma_draw(alpha), torch.finfo(alpha.dtype)
-    gammas = op.Exp(logs - reduce_max(logs, -1, keepdim=True))
-    return op.Clip(gammas / reduce_sum(gammas, -1, keepdim=True), limits.tiny, 1 - limits.eps / 2)
+    shape = alpha.to(_DOUBLE)
+    x = _gamma(shape + 1) * op.Exp(-draws.exponential(alpha.shape, _DOUBLE) / shape)
+    return _at_least(x, torch.finfo(wide(alpha.dtype)).tiny)
 
 
 def _binomial(trials: Tensor, p: Tensor) -> Tensor:
@@ -75,14 +62,8 @@ def _binomial(trials: Tensor, p: Tensor) -> Tensor:
             where(under, (p - median) / (1 - median), p / median),
         ]
 
-    start = [full_like(trials, 0), where(isfinite(trials), op.Floor(trials), 0), p]
+    start = [full_like(trials, 0), trials, p]
     return loop(None, halve, start, proceed=lambda successes, n, p: reduce_any(n > 0))[0]
-
-
-@implements(aten.binomial.default, compute=RESULT)
-def binomial(count: Tensor, prob: Tensor) -> Tensor:
-    count, prob = broadcast(count.to(_DOUBLE), prob.to(_DOUBLE))
-    return where(isfinite(count + prob), _binomial(count, prob), torch.nan)
 
 
 @implements(aten.poisson.default, compute=RESULT)

@@ -162,12 +162,14 @@ def avg_pool(
     if count_include_pad and all(window.after == window.before for window in windows):
         return pool("AveragePool", x, windows, count_include_pad=1)
     if count_include_pad:  # the padding counts, but not the overhang of ceil_mode
-        x, windows = _with_padding_inside(x, windows)
+        x, windows = _with_padding_inside(x, windows, 0)
     return pool("AveragePool", x, windows)
 
 
-def _with_padding_inside(x: Tensor, windows: Sequence[Window]) -> tuple[Tensor, list[Window]]:
-    x, _ = sliding.padded(x, [dataclasses.replace(w, after=w.before) for w in windows])
+def _with_padding_inside(
+    x: Tensor, windows: Sequence[Window], fill: int
+) -> tuple[Tensor, list[Window]]:
+    x, _ = sliding.padded(x, [dataclasses.replace(w, after=w.before) for w in windows], fill)
     return x, [dataclasses.replace(w, before=0, after=w.after - w.before) for w in windows]
 
 
@@ -175,7 +177,7 @@ def _divisors(x: Tensor, windows: Sequence[Window], count_include_pad: bool) -> 
     """How many elements each window averages."""
     ones = full(x.shape[-len(windows) :], 1, wide(x.dtype))
     if count_include_pad:
-        ones, windows = _with_padding_inside(ones, windows)
+        ones, windows = _with_padding_inside(ones, windows, 1)
     return sliding.window_sums(ones, windows)
 
 

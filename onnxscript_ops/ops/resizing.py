@@ -20,11 +20,12 @@ from onnxscript_ops.graph import (
     op,
     squeeze,
     take,
+    where,
     wide,
 )
 from onnxscript_ops.numerics import resampling
 from onnxscript_ops.numerics.resampling import CATMULL_ROM, CUBIC, LANCZOS, TRIANGLE, Axis, Filter
-from onnxscript_ops.registry import RESULT, aten, implements
+from onnxscript_ops.registry import RESULT, aten, call, implements
 
 #: How far a dynamic axis is searched for a result that rounding would move.
 _LONGEST_AXIS = 1 << 16
@@ -72,11 +73,32 @@ def _nearest(x: Tensor, axes: list[Axis], *, offset: float) -> Tensor:
         mapping = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
         scales = constant([1, 1, *factors], torch.float32)
         return op.Resize(x, None, scales, mode="nearest", **mapping, shape=_shape(x, axes))
-    dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
     for number, axis in _cheapest_first(axes):
         if axis.factor or axis.length != axis.count:
-            x = take(x, resampling.nearest(axis, offset, dtype), number)
+            x = take(x, _sources(axis, axes, offset, x.dtype), number)
     return x
+
+
+def _sources(axis: Axis, axes: list[Axis], offset: float, dtype: torch.dtype) -> Tensor:
+    """PyTorch has two kernels on the CPU, which now and then pick different elements."""
+    dtype, step = torch.promote_types(dtype, torch.float32), axis.step(torch.float32)
+    general = resampling.nearest(axis, offset, axis.step(dtype))
+    if axis.factor and not offset:  # the second one overlooks a factor that keeps or doubles a size
+        count = constant(axis.count)
+        step = where(count == axis.length, 1, where(count == 2 * axis.length, 0.5, step))
+    elif dtype == torch.float32:
+        return general
+    return where(_takes_second_kernel(axes), resampling.nearest(axis, offset, step), general)
+
+
+def _takes_second_kernel(axes: list[Axis]) -> Tensor | bool:
+    """It serves small images, and those that are stored with four or more channels last."""
+    fake = next(iter(call().fake_arguments.values()))
+    channels, stride = fake.shape[1], fake.stride(1)
+    if len(axes) > 1 and is_static(stride) and stride == 1:
+        if not is_static(channels) or channels > 3:
+            return True
+    return len(axes) == 2 and axes[0].count + axes[1].count <= 128
 
 
 def _repeats(axis: Axis, factor: int | None, offset: float) -> bool:

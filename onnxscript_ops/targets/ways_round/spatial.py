@@ -11,15 +11,21 @@ from onnxscript_ops.graph import (
     Dim,
     Tensor,
     extremes,
+    flatten,
     full,
     kernel,
+    op,
+    opset,
     permute,
+    positions,
     product,
     reduce_max,
     reduce_mean,
     reshape,
+    take,
 )
 from onnxscript_ops.numerics import interpolation, sliding
+from onnxscript_ops.numerics.resampling import TRIANGLE, neighbours
 from onnxscript_ops.targets.lowering import way_round
 
 
@@ -127,6 +133,17 @@ def max_pool_down_to_minus_infinity(x: Tensor, **settings: Any) -> Any:
     return kernel("MaxPool", x * 0.5, **settings) * 2
 
 
+@way_round("GridSample", torch.float32, torch.float64)
+def grid_sample_within_reach(x: Tensor, grid: Tensor, **settings: Any) -> Any:
+    """The kernel misplaces huge coordinates, and rounds to the nearest pixel before it reflects."""
+    reflects = settings.get("padding_mode") == "reflection"
+    first_opset = 16 if (x.ndim, x.dtype, grid.dtype) == (4, torch.float32, torch.float32) else 20
+    if opset() < first_opset or (reflects and settings.get("mode") == "nearest"):
+        return grid_sample_by_gathering(x, grid, **settings)
+    # From 8 on, every tap lies beyond the border, however small the image is.
+    return kernel("GridSample", x, grid if reflects else op.Clip(grid, -8, 8), **settings)
+
+
 @way_round("GridSample")
 def grid_sample_by_gathering(
     x: Tensor,
@@ -138,3 +155,33 @@ def grid_sample_by_gathering(
 ) -> Tensor:
     mode = mode.removeprefix("bi")
     return interpolation.grid_sample(x, grid.to(x.dtype), mode, padding_mode, bool(align_corners))
+
+
+@way_round("DeformConv")
+def deform_conv_by_gathering(
+    x: Tensor,
+    weight: Tensor,
+    offset: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    *,
+    group: int = 1,
+    offset_group: int = 1,
+    kernel_shape: Any = None,
+    **settings: Any,
+) -> Tensor:
+    (batch, channels, *lengths), (filters, _, *sizes) = x.shape, weight.shape
+    counts, rank, images = offset.shape[2:], len(sizes), batch * offset_group
+    frame, shifts = [*sizes, *counts], reshape(offset, [images, *sizes, rank, *counts])
+    taps = []
+    for axis, window in enumerate(sliding.from_attributes(sizes, **settings)):
+        start = positions(frame, rank + axis) * window.stride - window.before
+        regular = (start + positions(frame, axis) * window.dilation).to(x.dtype)
+        taps.append(neighbours(flatten(take(shifts, axis, 1 + rank) + regular, 1), TRIANGLE))
+    found = interpolation.read(reshape(x, [images, channels // offset_group, *lengths]), taps)
+    if mask is not None:
+        found = found * reshape(mask, [images, 1, product(frame)])
+    member = product(weight.shape[1:])
+    columns = reshape(found, [batch, group, member, product(counts)])
+    y = reshape(weight, [group, filters // group, member]) @ columns
+    return _biased(reshape(y, [batch, filters, *counts]), bias)

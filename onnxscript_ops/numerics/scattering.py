@@ -18,13 +18,13 @@ from onnxscript_ops.graph import (
     expand,
     flatten,
     isnan,
+    kernel,
     loop,
     op,
     opset,
     pad,
     positions,
     reduce_any,
-    reduce_sum,
     replaced,
     reshape,
     stack,
@@ -33,6 +33,7 @@ from onnxscript_ops.graph import (
     where,
 )
 from onnxscript_ops.numerics.gathering import row_index, true_positions
+from onnxscript_ops.numerics.ordering import may_hold_nan
 
 _SINCE_OPSET = {"add": 16, "mul": 16, "max": 18, "min": 18}
 _COMBINE: dict[str, Callable[[Numeric, Numeric], Numeric]] = {
@@ -76,7 +77,7 @@ def scatter(
         result = _scatter_by_sorting(x, index, updates, axis, reduction)
     else:
         result = _scatter_node(x, index, updates, axis, reduction)
-    if x.is_float and reduction in ("max", "min"):
+    if reduction in ("max", "min") and (may_hold_nan(x) or may_hold_nan(updates)):
         return _with_nans(result, x, index, updates, axis)
     return result
 
@@ -99,7 +100,8 @@ def _with_nans(result: Tensor, x: Tensor, index: Tensor, updates: Tensor, axis: 
         counts = scatter(isnan(x), index, isnan(updates), axis, "add")
         return where(counts, torch.nan, result)
 
-    return cond(isnan(reduce_sum(x) + reduce_sum(updates)), mended, lambda: result)
+    totals = [kernel("ReduceSum", t, keepdims=0, shape=()) for t in (x, updates)]
+    return cond(isnan(totals[0] + totals[1]), mended, lambda: result)
 
 
 def scatter_slices(

@@ -23,7 +23,7 @@ def full(size: list[Dim], value: Numeric) -> Numeric:
     return g.full(size, value, call().dtype)
 
 
-@_creates(aten.zeros.default, aten.empty.memory_format, aten._efficientzerotensor.default)
+@_creates(aten.zeros.default, aten.empty.memory_format)
 def zeros(size: list[Dim]) -> Numeric:
     return full(size, 0)
 
@@ -43,7 +43,7 @@ def scalar_tensor(value: Numeric) -> Numeric:
     return full([], value)
 
 
-@_creates(aten.full_like.default, aten.fill.Scalar, aten.fill.Tensor, prims.fill.default)
+@_creates(aten.full_like.default, prims.fill.default)
 def full_like(x: AsIs, number: Scalar) -> Numeric:
     return full(x.shape, number)
 
@@ -71,11 +71,6 @@ def new_zeros(x: AsIs, size: list[Dim], stride: list[Dim] | None = None) -> Nume
 @_creates(aten.new_ones.default)
 def new_ones(x: AsIs, size: list[Dim]) -> Numeric:
     return full(size, 1)
-
-
-@_creates(aten.copy.default)
-def copy(x: AsIs, src: AsIs) -> Numeric:
-    return full(x.shape, src)
 
 
 @_creates(aten.eye.default, aten.eye.m)
@@ -156,11 +151,9 @@ def linspace(start: Tensor, end: Tensor, steps: Dim) -> Tensor:
     aten.logspace.Tensor_Scalar,
     aten.logspace.Scalar_Tensor,
 )
-def logspace(start: Scalar, end: Scalar, steps: Dim, base: float) -> Numeric:
+def logspace(start: Numeric, end: Numeric, steps: Dim, base: float) -> Numeric:
     if not call().dtype.is_complex:
-        ends = (g.convert(number, torch.float64) for number in (start, end))
-        return op.Pow(g.constant(base, torch.float64), linspace(*ends, steps))
-    start, end = (Complex.of(number, torch.float64) for number in (start, end))
+        return op.Pow(g.constant(base, torch.float64), linspace(start, end, steps))
     exponent = Complex(linspace(start.real, end.real, steps), linspace(start.imag, end.imag, steps))
     z = exponent * cmath.log(base)
     return Complex(op.Cos(z.imag), op.Sin(z.imag)) * op.Exp(z.real)

@@ -9,7 +9,7 @@ import torch
 from onnxscript_ops import graph as g
 from onnxscript_ops.graph import Dim, Numeric, Tensor, op
 from onnxscript_ops.numerics.norms import vector_norm
-from onnxscript_ops.numerics.ordering import amax
+from onnxscript_ops.numerics.ordering import amax, may_hold_nan
 from onnxscript_ops.numerics.scattering import scatter, scatter_slices
 from onnxscript_ops.ops.joining import run_numbers
 from onnxscript_ops.registry import NATIVE, RESULT, AsIs, Index, aten, call, implements
@@ -60,6 +60,8 @@ def embedding_bag(
         bags = g.where(indices == padding, count, bags)
     sizes = scatter(g.full([count + 1], 0, torch.int64), bags, g.constant(1), 0, "add")
     sizes = g.narrow(sizes, 0, 0, count)
+    if mode == _MAX and may_hold_nan(weight):
+        rows = _without_later_nans(rows, bags, count)
     length = None if include_last_offset else _common_length(offsets, indices.numel)
     if length is None:
         pooled = _pool_ragged(rows, bags, sizes, mode)
@@ -82,6 +84,14 @@ def _padding_row(padding_idx: int | None, rows: Dim) -> Dim | None:
     if padding_idx is None or padding_idx >= 0:
         return padding_idx
     return rows + padding_idx if call().op is aten.embedding_bag.padding_idx else None
+
+
+def _without_later_nans(rows: Tensor, bags: Tensor, count: Dim) -> Tensor:
+    """PyTorch keeps a bag's first row until it meets a greater value, which NaN never is."""
+    total = bags.numel
+    firsts = scatter(g.full([count + 1], total, torch.int64), bags, g.arange(total), 0, "min")
+    later = g.unsqueeze(g.take(firsts, bags, 0) != g.arange(total), 1)
+    return g.where(g.isnan(rows) & later, -torch.inf, rows)
 
 
 def _common_length(offsets: Tensor, total: Dim) -> Dim | None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from onnxscript_ops import graph as g
-from onnxscript_ops.errors import Refusal
+from onnxscript_ops.errors import Refusal, Unavailable
 from onnxscript_ops.graph import Dim, Numeric, Tensor, op
 from onnxscript_ops.numerics.gathering import gather_slices
 from onnxscript_ops.numerics.scattering import scatter
@@ -16,7 +16,7 @@ from onnxscript_ops.registry import NATIVE, RESULT, AsIs, aten, call, implements
 _INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def _example(size: Any) -> int | None:
+def example_of(size: Any) -> int | None:
     """What a fake tensor's size or stride was in the example inputs."""
     return size if isinstance(size, int) else size.node.hint
 
@@ -24,7 +24,7 @@ def _example(size: Any) -> int | None:
 def _memory_order() -> list[int]:
     """The axes of the call's first argument, from the outermost in memory to the innermost."""
     fake = call().fake_arguments["self"]
-    sizes, strides = ([_example(n) for n in numbers] for numbers in (fake.shape, fake.stride()))
+    sizes, strides = ([example_of(n) for n in numbers] for numbers in (fake.shape, fake.stride()))
     if None in sizes or None in strides:
         raise Refusal("self", "its layout in memory depends on the data", "use indexing instead")
     order = sorted(range(fake.ndim), key=lambda axis: -(strides[axis] or 0))
@@ -105,9 +105,11 @@ def view_dtype(x: Numeric, dtype: torch.dtype) -> Numeric:
 
 def _reinterpreted(x: Tensor, dtype: torch.dtype) -> Tensor:
     """The same bits as another dtype of the same width. A cast between integers wraps."""
-    if x.is_float or dtype.is_floating_point:
-        return op.BitCast(x, to=dtype)
-    return x.to(dtype)
+    if not x.is_float and not dtype.is_floating_point:
+        return x.to(dtype)
+    if dtype.is_floating_point and dtype not in g.FLOATS and not g.native("BitCast", dtype):
+        raise Unavailable(f"it needs BitCast to {dtype}, which the opset or the target lacks")
+    return op.BitCast(x, to=dtype)
 
 
 def _regrouped(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import torch
 
 from onnxscript_ops import graph as g
-from onnxscript_ops.graph import Dim, Numeric, Tensor, axes_of, axis_of, replaced
+from onnxscript_ops.errors import Refusal
+from onnxscript_ops.graph import Dim, Numeric, Tensor, axes_of, axis_of, op, replaced
 from onnxscript_ops.numerics.gathering import LONG_RUN, is_below
-from onnxscript_ops.registry import NATIVE, AsIs, aten, implements
+from onnxscript_ops.ops.storage import example_of
+from onnxscript_ops.registry import NATIVE, PARTWISE, AsIs, aten, call, implements
 
 prims = torch.ops.prims
 
@@ -84,13 +86,27 @@ def split_dim(x: Numeric, dim: int, outer_length: Dim) -> Numeric:
     aten.squeeze.default,
     aten.squeeze.dim,
     aten.squeeze.dims,
+    aten.squeeze_copy.default,
+    aten.squeeze_copy.dim,
+    aten.squeeze_copy.dims,
     prims.squeeze.default,
-    complex=NATIVE,
+    complex=PARTWISE,
 )
-def squeeze(x: Numeric, axes: int | list[int] | None = None) -> Numeric:
-    """A graph's ranks are fixed, so a dynamic axis stays, as it does in the captured program."""
+def squeeze(x: Tensor, axes: int | list[int] | None = None) -> Tensor:
+    """A graph's ranks are fixed, so a dynamic axis is dropped if it is 1 in the example."""
+    example = [example_of(size) for size in next(iter(call().fake_arguments.values())).shape]
     chosen = [] if axes == [] else axes_of(axes, x.ndim)
-    return g.squeeze(x, *(axis for axis in chosen if x.shape[axis] == 1))
+    gone = [axis for axis in chosen if example[axis] == 1]
+    if x.ndim - len(gone) != call().fake_result.ndim:
+        raise Refusal(
+            "dim",
+            "a dynamic axis is 1 in the example, so the rank would depend on the input",
+            "make that axis static, or squeeze only the others",
+        )
+    if all(x.shape[axis] == 1 for axis in gone):
+        return g.squeeze(x, *gone)
+    shape = [size for axis, size in enumerate(x.shape) if axis not in gone]
+    return op.Squeeze(x, gone, shape=shape)  # unlike Reshape, it fails on any other size
 
 
 @implements(aten.unsqueeze.default, complex=NATIVE)

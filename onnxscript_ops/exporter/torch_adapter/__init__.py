@@ -86,6 +86,10 @@ def expression(size: Any) -> Any:
     if not isinstance(size, SYMBOLS):
         return size
     formula = size.node.expr
+    if formula.is_Symbol and isinstance(size, torch.SymInt):
+        # A size that the model has fixed, as `len(x)` does, stays a symbol with a range of one.
+        bounds = size.node.shape_env.var_to_range.get(formula)
+        formula = bounds.lower if bounds is not None and bounds.is_singleton() else formula
     return int(formula) if formula.is_Integer else formula
 
 

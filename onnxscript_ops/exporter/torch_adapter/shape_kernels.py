@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 from torch import _decomp
 from torch._subclasses import fake_impls
+from torch.utils._sympy.value_ranges import ValueRanges
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _fake_unique = fake_impls._unique
@@ -77,7 +78,7 @@ def _istft(
     onesided = bins != n_fft if onesided is None else onesided
     expected = n_fft // 2 + 1 if onesided else n_fft
     torch._check(bins == expected, lambda: f"istft needs {expected} bins, not {bins}")
-    torch._check(not (onesided and return_complex), lambda: "a one-sided spectrum's signal is real")
+    torch._check(not (onesided and return_complex), lambda: "a one-sided istft is real")
     if length is None:
         length = (hop_length or n_fft // 4) * (count - 1) + (n_fft % 2 if center else n_fft)
     dtype = spectrum.dtype if window is None else torch.promote_types(spectrum.dtype, window.dtype)
@@ -110,7 +111,9 @@ def _squeeze(decomposition: Any, x: torch.Tensor, dim: Any = None) -> torch.Tens
     dims = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
     for size in [x.shape[axis] for axis in dims if x.ndim]:
         if isinstance(size, torch.SymInt) and size.node.hint == 1:
-            int(size)  # asking for its value makes it static
+            torch._check(size == 1)
+            if size.node.expr.is_Symbol:  # left to itself, PyTorch keeps 2 in the range
+                size.node.shape_env.var_to_range[size.node.expr] = ValueRanges(1, 1)
     return decomposition(x) if dim is None else decomposition(x, dim)
 
 
@@ -141,8 +144,10 @@ def shape_kernels() -> Iterator[None]:
         squeezes = {op: functools.partial(_squeeze, table[op]) for op in _SQUEEZES}
         stack.callback(table.update, {op: table[op] for op in squeezes})
         table.update(squeezes)
-        for op, kernel in _KERNELS.items():
-            stack.enter_context(mock.patch.dict(op.py_kernels, {_COMPOSITE: kernel}))
+        kernels = [(op, _COMPOSITE, kernel) for op, kernel in _KERNELS.items()]
+        kernels += [(op, torch._C.DispatchKey.Meta, kernel) for op, kernel in squeezes.items()]
+        for op, key, kernel in kernels:
+            stack.enter_context(mock.patch.dict(op.py_kernels, {key: kernel}))
             op._dispatch_cache.clear()
             stack.callback(op._dispatch_cache.clear)
         yield

@@ -1,6 +1,8 @@
-"""Scatters with a reduction, where the kernel races or lacks the type."""
+"""Scatters with a reduction, where the kernel races or lacks the type, and BitCast."""
 
 from __future__ import annotations
+
+import math
 
 import torch
 
@@ -20,7 +22,7 @@ _SAVED_PER_ELEMENT = 24  # by ScatterND, against ScatterElements
 _COST_PER_PENDING_ROW = 100
 _COST_PER_ROUND = 150_000
 #: Narrower rows save too little to pay for telling them apart.
-_NARROWEST_ROW_IN_ROUNDS = 16
+_NARROWEST_ROW_IN_ROUNDS = 32
 
 
 @way_round("ScatterElements", torch.float16, torch.bfloat16)
@@ -48,11 +50,19 @@ def scatter_rows(x: Tensor, indices: Tensor, updates: Tensor, reduction: str = "
     )
     if worth_rounds and reduces_natively(reduction) and x.dtype not in (*g.HALVES, torch.bool):
         rows, pending = _in_rounds(rows, index, updates, reduction)
-        index, updates = take_along(index, pending, 0), take(updates, pending, 0)
+        index, updates = take_along(index, pending, 0), _rows_at(updates, pending)
     flat = op.ScatterElements(
         g.flatten(rows), element_numbers(index, width), g.flatten(updates), reduction=reduction
     )
     return g.reshape(flat, x.shape)
+
+
+def _rows_at(x: Tensor, index: Tensor) -> Tensor:
+    """Rows that were themselves gathered, as messages in a graph are, come from their source."""
+    operands = x.made_by("Gather")
+    if operands and operands[1].ndim == 1 and not x.attribute("axis"):
+        return take(operands[0], take_along(operands[1], index, 0), 0)
+    return take(x, index, 0)
 
 
 def _in_rounds(x: Tensor, index: Tensor, updates: Tensor, reduction: str) -> tuple[Tensor, Tensor]:
@@ -74,10 +84,26 @@ def _in_rounds(x: Tensor, index: Tensor, updates: Tensor, reduction: str) -> tup
         won = take_along(claims, targets, 0) == pending
         chosen = take_along(pending, true_positions(won), 0)
         places = g.unsqueeze(take_along(index, chosen, 0), 1)
-        rows = kernel("ScatterND", rows, places, take(updates, chosen, 0), reduction=reduction)
+        rows = kernel("ScatterND", rows, places, _rows_at(updates, chosen), reduction=reduction)
         return [rows, take_along(pending, true_positions(~won), 0), g.constant(chosen.shape[0])]
 
     state = [x, g.arange(index.numel), g.constant(count)]
     rows, pending, _ = g.loop(None, one_round, state, proceed=pays, resizes=True)
     rows.refine(x.shape)
     return rows, pending
+
+
+@way_round("BitCast")
+def float_from_bits(bits: Tensor, to: torch.dtype) -> Tensor:
+    """The other direction has no way round: arithmetic cannot read the bits of a NaN."""
+    if bits.is_float or to not in g.FLOATS:
+        return NotImplemented
+    info, bits = torch.finfo(to), bits.to(torch.int64)
+    unit = round(1 / info.eps)
+    exponents = 2 ** (info.bits - 1) // unit
+    fraction, exponent = bits % unit, bits // unit % exponents
+    scales = [math.ldexp(info.tiny * info.eps, max(e - 1, 0)) for e in range(exponents - 1)]
+    significand = (fraction + (exponent > 0).to(torch.int64) * unit).to(torch.float64)
+    magnitude = significand * take(g.constant([*scales, math.inf]), exponent, 0)
+    magnitude = g.where((exponent == exponents - 1) & (fraction > 0), math.nan, magnitude)
+    return (magnitude * (1 - 2 * (bits < 0).to(torch.float64))).to(to)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 
 from onnxscript_ops.graph import (
+    HALVES,
     Dim,
     Scalar,
     Tensor,
@@ -70,8 +71,8 @@ def unrepeated(x: Tensor) -> Tensor:
     """Keys or values [..., head, position, width] before each head was repeated in a row."""
     if x.ndim < 3:
         return x
-    if (merged := x.made_by("Reshape")) and (grown := merged[0].made_by("Expand")):
-        copies, source = merged[0].shape, grown[0]
+    if (merged := x.made_by("Reshape")) and (source := _copied(merged[0])) is not None:
+        copies = merged[0].shape
         if (
             len(copies) == x.ndim + 1
             and (*copies[:-4], product(copies[-4:-2]), *copies[-2:]) == x.shape
@@ -79,12 +80,27 @@ def unrepeated(x: Tensor) -> Tensor:
         ):
             return reshape(source, [*copies[:-3], *copies[-2:]])
     if (taken := x.made_by("Gather")) and (x.attribute("axis") or 0) % x.ndim == x.ndim - 3:
-        source, index = taken[0], taken[1].value
+        source, index = taken[0], _known_index(taken[1])
         heads = source.shape[-3] if source.ndim == x.ndim else None
-        if index is not None and isinstance(heads, int) and heads and len(index) >= heads:
-            if index.tolist() == [i for i in range(heads) for _ in range(len(index) // heads)]:
+        if index and isinstance(heads, int):
+            if index == [head for head in range(heads) for _ in range(len(index) // heads)]:
                 return source
     return x
+
+
+def _copied(x: Tensor) -> Tensor | None:
+    """The tensor that `x` is several copies of."""
+    if (parts := x.made_by("Concat")) and all(part.ir is parts[0].ir for part in parts):
+        return parts[0]
+    return (x.made_by("Expand") or [None])[0]
+
+
+def _known_index(index: Tensor) -> list[int] | None:
+    if index.ndim != 1:
+        return None
+    if (quotient := index.made_by("Div")) and quotient[0].value is not None and quotient[1].literal:
+        return quotient[0].value.div(quotient[1].literal, rounding_mode="trunc").tolist()
+    return None if index.value is None else index.value.tolist()
 
 
 def _shares_heads(rows: Tensor, x: Tensor) -> bool:
@@ -102,14 +118,23 @@ def _unfolded(rows: Tensor, like: Tensor) -> Tensor:
 
 
 def _product(q: Tensor, k: Tensor, scale: Scalar) -> Tensor:
+    """The scores, in `_scores_dtype`."""
+    if q.dtype in HALVES and isinstance(scale, float):
+        # Scaling by a power of two is exact, and beforehand it keeps the product from overflowing.
+        fraction, exponent = math.frexp(scale)
+        power = 2.0 ** (exponent - (fraction == 0.5))
+        q, scale = q if power == 1 else q * power, scale / power
+    if q.dtype == torch.float64:  # a scalar factor would be fused into a float32 attribute
+        return (q * reshape(constant(scale, q.dtype), [1, 1])) @ k.mT
+    product = (q @ k.mT).to(_scores_dtype(q.dtype))
     if not isinstance(scale, Tensor) and scale == 1:
-        return q @ k.mT
-    scale = constant(scale, q.dtype)
-    if q.dtype == torch.float32:  # ONNX Runtime makes one node of Transpose, MatMul and Mul
-        return (q @ k.mT) * scale
-    # A half product could overflow before it is scaled. A scalar factor of a float64 product would
-    # be fused into a float32 attribute.
-    return (q * reshape(scale, [1, 1])) @ k.mT
+        return product
+    return product * constant(scale, product.dtype)  # ONNX Runtime makes one node of all three
+
+
+def _scores_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Where the target adds in a wider type anyway, scores are not rounded between the steps."""
+    return dtype if native("Add", dtype) else wide(dtype)
 
 
 def scores(q: Tensor, k: Tensor, scale: Scalar, grouped: bool) -> Tensor:
@@ -119,6 +144,7 @@ def scores(q: Tensor, k: Tensor, scale: Scalar, grouped: bool) -> Tensor:
 
 
 def weighted_sum(weights: Tensor, v: Tensor, grouped: bool) -> Tensor:
+    weights = weights.to(v.dtype)
     if grouped and _shares_heads(weights, v):
         return _unfolded(_folded(weights, v.shape[-3]) @ v, weights)
     return weights @ v
@@ -154,7 +180,7 @@ def bias_and_guard(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Callable[[
     # A blind row attends to everything, which keeps it finite: Mul is faster than Where.
     sees = reduce_any(mask, -1, keepdim=True)
     hidden = where(sees, constant(-torch.inf, dtype), 0)
-    return where(mask, 0, hidden), lambda rows: rows * sees.to(dtype)
+    return where(mask, 0, hidden), lambda rows: rows * sees.to(rows.dtype)
 
 
 def _fits_one_node(q: Tensor, k: Tensor, v: Tensor, scale: Scalar, grouped: bool) -> bool:
@@ -213,15 +239,16 @@ def attend_in_steps(
     on_weights: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
     """As two products and a softmax. It is causal or has a mask, not both."""
-    bias, guard = (None, _unchanged) if mask is None else bias_and_guard(mask, q.dtype)
+    dtype = _scores_dtype(q.dtype)
+    bias, guard = (None, _unchanged) if mask is None else bias_and_guard(mask, dtype)
     if causal:
-        bias = causal_bias(q.shape[-2], k.shape[-2], q.dtype)
+        bias = causal_bias(q.shape[-2], k.shape[-2], dtype)
     # Folded heads can stay folded throughout if every head and query has the same mask.
     same_mask = bias is None or all(size == 1 for size in bias.shape[-3:-1])
     if grouped and same_mask and on_weights is None and _shares_heads(q, k):
         if k.shape[-3:-2] == v.shape[-3:-2]:
             weights = _softmax(_product(_folded(q, k.shape[-3]), k, scale), bias)
-            return _unfolded(guard(weights @ v), q)
+            return _unfolded(guard(weights.to(v.dtype) @ v), q)
     weights = _softmax(scores(q, k, scale, grouped), bias)
     return guard(weighted_sum((on_weights or _unchanged)(weights), v, grouped))
 

@@ -56,8 +56,8 @@ def _masked_scores(
     scale = attention.default_scale(q) if scale is None else scale
     scores = attention.scores(q, k.to(q.dtype), scale, grouped)
     if causal:
-        scores = scores + attention.causal_bias(q.shape[-2], k.shape[-2], q.dtype)
-    return scores if mask is None else scores + attention.as_bias(mask, q.dtype)
+        scores = scores + attention.causal_bias(q.shape[-2], k.shape[-2], scores.dtype)
+    return scores if mask is None else scores + attention.as_bias(mask, scores.dtype)
 
 
 @implements(aten._scaled_dot_product_attention_math.default, compute=RESULT)

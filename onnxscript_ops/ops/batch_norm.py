@@ -34,6 +34,8 @@ class _Normalized(NamedTuple):
 def _with_running_statistics(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, var: Tensor, eps: float
 ) -> Tensor:
+    if 0 in x.shape:
+        return x
     weight = full(mean.shape, 1, mean.dtype) if weight is None else weight
     bias = full(mean.shape, 0, mean.dtype) if bias is None else bias
     if any(p.dtype != x.dtype for p in (weight, bias, mean, var)):

@@ -8,7 +8,9 @@ import torch
 
 from onnxscript_ops.graph import (
     Dim,
+    Numeric,
     Tensor,
+    abs_squared,
     full,
     is_static,
     native,
@@ -21,7 +23,7 @@ from onnxscript_ops.graph import (
 )
 from onnxscript_ops.numerics.moments import affine, standardize
 from onnxscript_ops.numerics.rms import inverse_rms, rms_normalize
-from onnxscript_ops.registry import RESULT, WIDE, AsIs, aten, implements
+from onnxscript_ops.registry import NATIVE, RESULT, WIDE, AsIs, aten, implements
 
 
 @implements(aten.native_layer_norm.default, compute=RESULT)
@@ -125,13 +127,13 @@ def native_group_norm(
 
 
 @implements(aten._weight_norm_interface.default, compute=WIDE)
-def weight_norm_interface(v: Tensor, g: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+def weight_norm_interface(v: Numeric, g: Numeric, dim: int) -> tuple[Numeric, Tensor]:
     """The norm is over every axis but `dim`, and for -1 over all."""
     axes = [axis for axis in range(v.ndim) if dim == -1 or axis != dim % v.ndim]
-    norm = op.Sqrt(reduce_sum(v * v, axes, keepdim=True)) if axes else abs(v)
+    norm = op.Sqrt(reduce_sum(abs_squared(v), axes, keepdim=True) if axes else abs_squared(v))
     return v * (g / norm), norm
 
 
-@implements(aten._weight_norm.default, compute=WIDE)
-def weight_norm(v: Tensor, g: Tensor, dim: int) -> Tensor:
+@implements(aten._weight_norm.default, compute=WIDE, complex=NATIVE)
+def weight_norm(v: Numeric, g: Numeric, dim: int) -> Numeric:
     return weight_norm_interface(v, g, dim)[0]

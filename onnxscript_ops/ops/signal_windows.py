@@ -23,6 +23,7 @@ def _computed(*arguments: Any) -> Numeric:
         if not overload.endswith("out")
     ),
     compute=RESULT,
+    complex=NATIVE,
 )
 def window(
     window_length: int,

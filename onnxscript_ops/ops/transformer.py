@@ -6,6 +6,7 @@ import torch
 
 from onnxscript_ops.graph import Tensor, full, narrow, op, reduce_mean
 from onnxscript_ops.numerics import attention
+from onnxscript_ops.ops.activation import gelu
 from onnxscript_ops.ops.normalization import layer_norm
 from onnxscript_ops.ops.softmax import spread_mask
 from onnxscript_ops.registry import RESULT, AsIs, aten, implements
@@ -33,8 +34,9 @@ def _multi_head(
     )
     scores = attention.scores(q, k, attention.default_scale(q), grouped=False)
     if mask is not None:
-        scores = scores + attention.as_bias(~spread_mask(mask.to(torch.bool), mask_type), q.dtype)
-    weights = op.Softmax(scores, axis=-1)
+        seen = ~spread_mask(mask.to(torch.bool), mask_type)
+        scores = scores + attention.as_bias(seen, scores.dtype)
+    weights = op.Softmax(scores, axis=-1).to(v.dtype)
     return _linear(attention.merge_heads(weights @ v), *projection_out), weights
 
 
@@ -96,7 +98,9 @@ def encoder_layer(
 
     def feed_forward(x: Tensor) -> Tensor:
         hidden = _linear(x, ffn_weight_1, ffn_bias_1)
-        return _linear(op.Gelu(hidden) if use_gelu else op.Relu(hidden), ffn_weight_2, ffn_bias_2)
+        return _linear(
+            gelu(hidden, "none") if use_gelu else op.Relu(hidden), ffn_weight_2, ffn_bias_2
+        )
 
     norms = (norm_weight_1, norm_bias_1), (norm_weight_2, norm_bias_2)
     for block, norm in zip((attend, feed_forward), norms):

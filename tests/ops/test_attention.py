@@ -65,7 +65,14 @@ def by_expanding(x):
     return x[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2)
 
 
-@pytest.mark.parametrize("repeat", [by_expanding, lambda x: x.repeat_interleave(2, 1)])
+@pytest.mark.parametrize(
+    "repeat",
+    [
+        by_expanding,
+        lambda x: x.repeat_interleave(2, 1),
+        lambda x: torch.stack([x, x], 2).flatten(1, 2),
+    ],
+)
 def test_heads_repeated_by_hand_are_not_copied(repeat):
     program = check(
         lambda q, k, v: sdpa(q, repeat(k), repeat(v)),
@@ -104,6 +111,13 @@ def test_float16_products_stay_float16():
     assert [node.outputs[0].dtype.name for node in products] == ["FLOAT16"] * 2
 
 
+def test_float16_scores_are_not_rounded_on_the_way():
+    inputs = [(5 * x).half() for x in (*qkv(queries=50), torch.randn(50, 5))]
+    (actual,) = run(export(sdpa, *inputs), *inputs)
+    expected = sdpa(*(x.double() for x in inputs))
+    torch.testing.assert_close(actual.double(), expected, rtol=2e-3, atol=4e-3)
+
+
 def test_float64_scale_is_not_rounded():
     check(lambda *x: sdpa(*x, scale=0.1), *(x.double() for x in qkv()), rtol=1e-13, atol=1e-13)
 
@@ -124,3 +138,10 @@ def test_encoder_layer(norm_first):
 
     sizes = {0: DYNAMIC, 1: DYNAMIC}
     check(layer, *feed(2, 5), replay=[feed(1, 1)], dynamic=[sizes, None, sizes])
+
+
+def test_fused_attention_without_its_weights():
+    def model(x, *projections):
+        return torch._native_multi_head_attention(x, x, x, 8, 2, *projections, None, False)[0]
+
+    check(model, *(torch.randn(shape) / 3 for shape in [(2, 3, 8), (24, 8), (24,), (8, 8), (8,)]))

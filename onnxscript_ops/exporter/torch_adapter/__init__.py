@@ -22,7 +22,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.onnx._internal.exporter import _building, _flags, _registration, _tensors
 from torch.utils import _pytree
 
-from onnxscript_ops.exporter.torch_adapter.shape_kernels import shape_kernels
+from onnxscript_ops.exporter.torch_adapter.shape_kernels import gives_only_shapes, shape_kernels
 
 pytree = _pytree
 HigherOrderOperator = torch._ops.HigherOrderOperator
@@ -152,6 +152,8 @@ def _has_kernel(op: Any, key: str) -> bool:
 
 def decomposition(op: Any) -> Callable[..., Any] | None:
     """PyTorch's own account of an operator in terms of others."""
+    if gives_only_shapes(op):  # our stand-in for its kernel computes no values
+        return None
     if is_composite(op):
         return functools.partial(_composite_kernel, op)
     return _decomp.decomposition_table.get(op) or getattr(op, "impl_aten", None)

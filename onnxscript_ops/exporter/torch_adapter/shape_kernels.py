@@ -133,6 +133,10 @@ _KERNELS: dict[Any, Any] = {
 }
 
 
+def gives_only_shapes(op: Any) -> bool:
+    return op in _KERNELS
+
+
 @contextlib.contextmanager
 def shape_kernels() -> Iterator[None]:
     """These give no values, so they are only for where every tensor is fake."""

@@ -31,8 +31,8 @@ def weight_norm_over_other_axes(make):
 
 @samples(aten._log_softmax_backward_data.default)
 def log_softmax_backward(make):
-    yield call(make(3, 4), make(3, 4, low=-3, high=0), 1, make.dtype)
-    yield call(make(3, 4), make(3, 4, low=-3, high=0), 0, make.dtype)
+    yield call(make(3, 4), small(make, 3, 4), 1, make.dtype)
+    yield call(make(3, 4), small(make, 3, 4), 0, make.dtype)
 
 
 @samples(aten._masked_softmax.default)
@@ -44,8 +44,7 @@ def masked_softmax(make):
 
 def _plain_attention(query, key, value, *arguments, is_causal=False, scale=None):
     bias = next((x for x in arguments if isinstance(x, torch.Tensor)), None)
-    causal = is_causal or (len(arguments) > 1 and arguments[-1] is True)
-    return (F.scaled_dot_product_attention(query, key, value, bias, 0.0, causal, scale=scale),)
+    return (F.scaled_dot_product_attention(query, key, value, bias, 0.0, is_causal, scale=scale),)
 
 
 @samples(
@@ -77,7 +76,7 @@ def multi_head_attention(make):
     x, y = small(make, 2, 3, 8), small(make, 2, 3, 8)
     yield call(x, x, x, 8, 2, *_projections(make))
     yield call(x, y, y, 8, 2, *_projections(make), flags(make, 2, 3), True, False, 1)
-    yield call(x, x, x, 8, 4, *_projections(make), flags(make, 3, 3), False, True, 0)
+    yield call(x, x, x, 8, 4, *_projections(make), flags(make, 3, 3), True, True, 0)
 
 
 @samples(aten._transformer_encoder_layer_fwd.default)

@@ -5,7 +5,10 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import gc
+import linecache
+import re
 import traceback
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -67,21 +70,37 @@ def capture(
         )
 
     with (
-        torch_adapter.capturing(),
+        torch_adapter.capturing() as branches,
         _plain_tensors_restored(model),
         model.register_forward_hook(_open_dataclasses),
     ):
         try:
             try:
-                return attempt(shapes)
+                program = attempt(shapes)
             except Exception as error:
-                return attempt(_narrowed(shapes, error))
+                program = attempt(_narrowed(shapes, error))
         except Exception as error:
             place = origin.source_line("".join(traceback.format_tb(error.__traceback__)))
             raise ExportError(
                 f"torch.export cannot capture the model, at {place}. PyTorch says:\n"
                 f"{type(error).__name__}: {error}"
             ) from error
+    if places := [
+        origin.place(*branch) for branch in sorted(branches) if not _only_checks(*branch)
+    ]:
+        warnings.warn(
+            f"Python branches on a dynamic size at {', '.join(places)}. The graph holds the branch "
+            "that the example took, and may be wrong at sizes that take the other. Use torch.cond, "
+            "bound the axis with Dim(min=, max=), or try other sizes with verify=True.",
+            stacklevel=4,
+        )
+    return program
+
+
+def _only_checks(file: str, line: int) -> bool:
+    """Whether the other branch is an error, so that the model has no result there to differ from."""
+    source = "".join(linecache.getlines(file)[line - 1 : line + 8])
+    return bool(re.match(r"\s*assert\b|(?:(?!:\s*(#.*)?\n)[\s\S])*:\s*(#.*\s*)*raise\b", source))
 
 
 def _open_dataclasses(module: torch.nn.Module, args: Any, output: Any) -> Any:

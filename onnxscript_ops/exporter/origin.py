@@ -39,7 +39,11 @@ def source_line(stack_trace: str) -> str:
     """`file:line` of the innermost frame that is the user's own, if any is."""
     frames = _FRAME.findall(stack_trace)
     frames = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames
-    return f"{_import_path(frames[-1][0])}:{frames[-1][1]}" if frames else ""
+    return place(*frames[-1]) if frames else ""
+
+
+def place(file: str, line: int | str) -> str:
+    return f"{_import_path(file)}:{line}"
 
 
 def _import_path(file: str) -> str:

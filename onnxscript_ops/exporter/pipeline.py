@@ -80,6 +80,15 @@ def export(
     table = {overload_of(op): function for op, function in (custom_translation_table or {}).items()}
     if f is not None and not hasattr(f, "write"):
         saving.destination_of(f)
+    if isinstance(model, torch.onnx.ExportableModule) and not (
+        isinstance(args, torch.Tensor) or args or kwargs
+    ):
+        args, kwargs = model.example_arguments()
+        input_names, output_names = (
+            input_names or model.input_names(),
+            output_names or model.output_names(),
+        )
+        dynamic_shapes = dynamic_shapes or model.dynamic_shapes()
     edges = signature.Signature(
         args, kwargs, input_names, output_names, dynamic_shapes, dynamic_axes
     )

@@ -35,16 +35,19 @@ class Complex:
 
     @staticmethod
     def unpack(pairs: Tensor) -> Complex:
-        return Complex(pairs[..., 0], pairs[..., 1])
+        from onnxscript_ops.graph.shapes import flatten, reshape
+
+        flat, shape = flatten(pairs), pairs.shape[:-1]
+        # Strided slices of a vector take a fraction of the time of a Gather along the last axis.
+        real, imag = (reshape(_every_other(flat, start), shape) for start in (0, 1))
+        current().memo["pairs", real.ir, imag.ir] = pairs
+        return Complex(real, imag)
 
     def pack(self) -> Tensor:
         """The real tensor with a last axis of 2."""
-        sources = [part.made_by("Gather") for part in (self.real, self.imag)]
-        if sources[0] and sources[1] and sources[0][0].ir is sources[1][0].ir:
-            pairs = sources[0][0]
-            if pairs.shape == (*self.shape, 2) and self.real.ir is pairs[..., 0].ir:
-                if self.imag.ir is pairs[..., 1].ir:
-                    return pairs
+        pairs = current().memo.get(("pairs", self.real.ir, self.imag.ir))
+        if pairs is not None:
+            return pairs
         return current().emit("Concat", self.real[..., None], self.imag[..., None], axis=self.ndim)
 
     @property
@@ -123,6 +126,11 @@ class Complex:
 
 #: A Tensor or a Complex, in code that serves both.
 Numeric: TypeAlias = Any
+
+
+def _every_other(vector: Tensor, start: int) -> Tensor:
+    end = torch.iinfo(torch.int64).max
+    return current().emit("Slice", vector, [start], [end], [0], [2], shape=[vector.shape[0] // 2])
 
 
 def conj(x: Numeric) -> Numeric:

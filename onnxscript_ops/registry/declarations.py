@@ -64,8 +64,6 @@ def implements(
             then cast to PyTorch's dtypes. With None, nothing is cast.
         complex: "partwise", "native" or "only": how complex calls are served, if at all.
     """
-    if not overloads:
-        raise TypeError("implements needs an overload, such as torch.ops.aten.glu.default")
     if compute not in (None, RESULT, WIDE, COMMON) or complex not in (None, PARTWISE, NATIVE, ONLY):
         raise ValueError(f"implements does not know compute={compute!r}, complex={complex!r}")
     targets = [overload_of(overload) for overload in overloads]
@@ -81,6 +79,11 @@ def implements(
         return function
 
     return register
+
+
+def if_present(name: str) -> list[Any]:
+    """The default overload of an ATen operator that not every supported PyTorch has, or nothing."""
+    return [getattr(aten, name).default] if hasattr(aten, name) else []
 
 
 def overload_of(op: Any) -> Any:

@@ -25,7 +25,8 @@ def clean_up(
         keep_residuals_apart(model.graph, builder)
         fold_constants(model, builder)
         if weights_are_fixed:
-            rearranged |= fold_batch_norms(model.graph, builder)
-            rearranged |= fold_into_weights(model.graph, builder)
+            views = fold_into_weights(model.graph, builder)
+            rearranged = fold_batch_norms(model.graph, builder)
+            rearranged |= {name: rearranged.get(str(v.value.name), v) for name, v in views.items()}
         remove_dead_nodes(model.graph)
     return rearranged

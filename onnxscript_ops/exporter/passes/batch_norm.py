@@ -15,17 +15,31 @@ def fold_batch_norms(graph: ir.Graph, builder: Builder) -> dict[str, Rearranged]
     for norm in graph.all_nodes():
         if norm.op_type != "BatchNormalization" or len(norm.outputs) > 1:
             continue
-        convolved = norm.inputs[0]
-        conv = convolved.producer() if convolved else None
-        if conv is None or conv.op_type != "Conv" or conv.graph is not norm.graph:
-            continue
-        # Its shape may be read elsewhere, since that stays as it is.
-        readers = [node for node in conv.outputs[0].consumers() if node.op_type != "Shape"]
-        if readers == [norm] and not conv.outputs[0].is_graph_output():
+        conv = _only_source(norm)
+        if conv is not None and _keeps_channels(conv):  # a 1-D convolution may run as a 2-D one
+            conv = _only_source(conv)
+        if conv is not None and conv.op_type == "Conv":
             names = [x.name for x in (*conv.inputs[1:], *norm.inputs[1:]) if x and x.name]
             if kernel := _fold(conv, norm, builder):
                 folded.update(dict.fromkeys(names, Rearranged(kernel, None)))
     return folded
+
+
+def _only_source(node: ir.Node) -> ir.Node | None:
+    """The node that gives the first input, if nothing else reads that value's elements."""
+    value = node.inputs[0]
+    source = value.producer() if value is not None else None
+    if value is None or source is None or source.graph is not node.graph or value.is_graph_output():
+        return None
+    readers = [reader for reader in value.consumers() if reader.op_type != "Shape"]
+    return source if readers == [node] else None
+
+
+def _keeps_channels(node: ir.Node) -> bool:
+    if node.op_type not in ("Reshape", "Squeeze"):
+        return False
+    before, after = (x and x.shape for x in (node.inputs[0], node.outputs[0]))
+    return before is not None and after is not None and before[:2] == after[:2]
 
 
 def _fold(conv: ir.Node, norm: ir.Node, builder: Builder) -> ir.Value | None:
@@ -52,11 +66,13 @@ def _fold(conv: ir.Node, norm: ir.Node, builder: Builder) -> ir.Value | None:
     for index, tensor in enumerate((new_kernel, new_bias), 1):
         tensor.annotate()
         conv.replace_input_with(index, tensor.ir)
-    # The Conv now holds the batch norm's result, and no longer its own.
-    conv.metadata_props.pop("fx_outputs", None)
+    # The node before the batch norm now holds its result, and no longer its own.
+    last = _only_source(norm) or conv
+    for node in (conv, last):
+        node.metadata_props.pop("fx_outputs", None)
     if held := norm.metadata_props.get("fx_outputs"):
-        conv.metadata_props["fx_outputs"] = held
-    norm.outputs[0].replace_all_uses_with(conv.outputs[0])
+        last.metadata_props["fx_outputs"] = held
+    norm.outputs[0].replace_all_uses_with(last.outputs[0])
     return new_kernel.ir
 
 

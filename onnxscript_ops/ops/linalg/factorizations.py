@@ -28,7 +28,7 @@ from onnxscript_ops.numerics.linalg.stacks import (
     transposed,
     unit_lower,
 )
-from onnxscript_ops.registry import COMMON, NATIVE, Index, aten, implements
+from onnxscript_ops.registry import COMMON, NATIVE, Index, aten, if_present, implements
 
 
 @implements(aten.linalg_lu_factor_ex.default, compute=COMMON, complex=NATIVE)
@@ -79,7 +79,7 @@ def cholesky_ex(a: Numeric, upper: bool, check_errors: bool = False) -> tuple[Nu
     return batch.matrix(transposed(lower) if upper else lower), batch.number(info)
 
 
-@implements(aten.linalg_cholesky.default, aten.cholesky.default, compute=COMMON, complex=NATIVE)
+@implements(aten.linalg_cholesky.default, *if_present("cholesky"), compute=COMMON, complex=NATIVE)
 def cholesky(a: Numeric, upper: bool) -> Numeric:
     return cholesky_ex(a, upper)[0]
 
@@ -115,7 +115,7 @@ def qr(a: Numeric, mode: str) -> tuple[Numeric, Numeric]:
     return batch.matrix(householder.q_times(v, tau, identity(v, m, r.shape[ROWS]))), batch.matrix(r)
 
 
-@implements(aten.qr.default, compute=COMMON, complex=NATIVE)
+@implements(*if_present("qr"), compute=COMMON, complex=NATIVE)
 def old_qr(a: Numeric, some: bool) -> tuple[Numeric, Numeric]:
     return qr(a, "reduced" if some else "complete")
 

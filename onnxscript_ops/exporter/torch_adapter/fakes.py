@@ -1,0 +1,117 @@
+"""Fake tensors and symbolic sizes, and tracing a decomposition with them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.fx.experimental._config
+from torch import _decomp
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils import _pytree
+
+from onnxscript_ops.exporter.torch_adapter.shape_kernels import gives_only_shapes, shape_kernels
+
+pytree = _pytree
+HigherOrderOperator = torch._ops.HigherOrderOperator
+OpOverload = torch._ops.OpOverload
+SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+@contextlib.contextmanager
+def size_oblivious() -> Iterator[None]:
+    """An example size of 0 or 1 stays dynamic."""
+    with torch.fx.experimental._config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        yield
+
+
+def expression(size: Any) -> Any:
+    """What a symbolic size is equal to: a Python number, or a hashable formula."""
+    if not isinstance(size, SYMBOLS):
+        return size
+    formula = size.node.expr
+    if formula.is_Symbol and isinstance(size, torch.SymInt):
+        # A size that the model has fixed, as `len(x)` does, stays a symbol with a range of one.
+        bounds = size.node.shape_env.var_to_range.get(formula)
+        formula = bounds.lower if bounds is not None and bounds.is_singleton() else formula
+    return int(formula) if formula.is_Integer else formula
+
+
+def shares_storage(a: Any, b: Any) -> bool:
+    both = isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)
+    return both and a.layout == b.layout == torch.strided and torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, FakeTensor) or tensor.is_meta
+
+
+def new_fake_mode() -> FakeTensorMode:
+    return FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
+
+
+def fake_mode_of(graph: torch.fx.Graph) -> FakeTensorMode:
+    fakes = (x for node in graph.nodes for x in pytree.tree_leaves(node.meta.get("val")))
+    return next((x.fake_mode for x in fakes if isinstance(x, FakeTensor)), None) or new_fake_mode()
+
+
+@contextlib.contextmanager
+def faking(mode: FakeTensorMode) -> Iterator[None]:
+    """Operators run on fake tensors, as they did when the model was captured."""
+    with contextlib.ExitStack() as stack:
+        if mode.shape_env is not None:
+            stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
+        stack.enter_context(mock.patch.object(mode, "allow_non_fake_inputs", True))
+        stack.enter_context(shape_kernels())
+        with mode, torch.no_grad(), enable_python_dispatcher(), size_oblivious():
+            yield
+
+
+def assumptions(mode: FakeTensorMode) -> list[Any]:
+    """What PyTorch has assumed about dynamic sizes so far, oldest first."""
+    return [] if mode.shape_env is None else [guard.expr for guard in mode.shape_env.guards]
+
+
+def trace(function: Callable[..., Any], fakes: Sequence[Any]) -> torch.fx.GraphModule:
+    """The operators that a function calls, composite ones whole. Call it while `faking`."""
+    # The graph is only walked, so Python code need not be generated for it.
+    with mock.patch.object(torch.fx.GraphModule, "recompile", lambda self: None):
+        return proxy_tensor.make_fx(function, pre_dispatch=True)(*fakes)
+
+
+def is_composite(op: Any) -> bool:
+    return _COMPOSITE in op.py_kernels or _has_kernel(op, "CompositeImplicitAutograd")
+
+
+def is_autocast(op: Any, device: str) -> bool:
+    return _has_kernel(op, f"Autocast{device.upper()}")
+
+
+def _has_kernel(op: Any, key: str) -> bool:
+    name = op.name()
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        name, getattr(torch._C.DispatchKey, key)
+    )
+
+
+def decomposition(op: Any) -> Callable[..., Any] | None:
+    """PyTorch's own account of an operator in terms of others."""
+    if gives_only_shapes(op):  # our stand-in for its kernel computes no values
+        return None
+    if is_composite(op):
+        return functools.partial(_composite_kernel, op)
+    return _decomp.decomposition_table.get(op) or getattr(op, "impl_aten", None)
+
+
+def _composite_kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
+    with torch._C.DisableTorchFunction():  # the tracer's mode would call the operator whole
+        return op.decompose(*args, **kwargs)

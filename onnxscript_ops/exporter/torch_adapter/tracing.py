@@ -1,0 +1,81 @@
+"""What is changed in PyTorch, for the moment, while `torch.export` captures a model."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.fx.experimental._config
+from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_false, statically_known_true
+from torch.onnx._internal.exporter import _flags
+
+from onnxscript_ops.exporter.torch_adapter.fakes import size_oblivious
+from onnxscript_ops.exporter.torch_adapter.shape_kernels import shape_kernels
+
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+
+
+@contextlib.contextmanager
+def capturing() -> Iterator[set[tuple[str, int]]]:
+    """The settings under which `torch.export` captures a model for ONNX.
+
+    Yields the files and lines at which Python branched on a dynamic size.
+    """
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(size_oblivious())
+        stack.enter_context(mock.patch.object(_flags, "_is_onnx_exporting", True))
+        stack.enter_context(_innermost_source_lines())
+        stack.enter_context(shape_kernels())
+        yield stack.enter_context(_branches_on_sizes())
+
+
+@contextlib.contextmanager
+def _innermost_source_lines() -> Iterator[None]:
+    """Record the user's very line. PyTorch keeps only frames named `forward`, and slowly."""
+    tracer = proxy_tensor._ModuleStackTracer
+    create_node = tracer.create_node
+
+    def with_source(self: Any, *args: Any, **kwargs: Any) -> torch.fx.Node:
+        node = create_node(self, *args, **kwargs)
+        frame: Any = sys._getframe(1)
+        while frame and frame.f_code.co_filename.startswith(
+            (TORCH_FOLDER, "<frozen", "<eval_with_key")
+        ):
+            frame = frame.f_back
+        if frame and node.op == "call_function":
+            code = frame.f_code
+            place = f'File "{code.co_filename}", line {frame.f_lineno}, in {code.co_name}\n'
+            node.meta.setdefault("stack_trace", place)
+        return node
+
+    with (
+        mock.patch.object(tracer, "create_node", with_source),
+        mock.patch.object(torch.fx.config, "do_not_emit_stack_traces", True),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _branches_on_sizes() -> Iterator[set[tuple[str, int]]]:
+    branches: set[tuple[str, int]] = set()
+    decide = torch.SymBool.__bool__
+
+    def noted(condition: torch.SymBool) -> bool:
+        frame = sys._getframe(1)
+        if not frame.f_code.co_filename.startswith(TORCH_FOLDER):
+            if not (statically_known_true(condition) or statically_known_false(condition)):
+                branches.add((frame.f_code.co_filename, frame.f_lineno))
+        return decide(condition)
+
+    with mock.patch.object(torch.SymBool, "__bool__", noted):
+        yield branches
+
+
+def is_constraint_violation(error: BaseException) -> bool:
+    return isinstance(error, torch._dynamo.exc.UserError)

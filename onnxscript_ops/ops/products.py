@@ -126,7 +126,7 @@ def mm_into(a: Tensor, b: Tensor, out_dtype: torch.dtype) -> Tensor:
     return matmul(a, b)
 
 
-@implements(aten.addmm.dtype, aten.baddbmm.dtype, compute=RESULT)
+@implements(aten.addmm.dtype, compute=RESULT)
 def addmm_into(
     c: Tensor, a: Tensor, b: Tensor, out_dtype: torch.dtype, beta: Scalar, alpha: Scalar
 ) -> Tensor:

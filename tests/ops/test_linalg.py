@@ -240,6 +240,21 @@ def test_ldl_of_indefinite_matrices_has_lapacks_blocks(dtype, hermitian):
     check(function, *many, dynamic=True, replay=[feed(30, 2), feed(1, 1)], rtol=1e-9, atol=1e-9)
 
 
+def test_lstsq_of_a_deficient_matrix():
+    def function(a, b):
+        return *linalg.lstsq(a, b, driver="gelsd"), linalg.lstsq(a, b, driver="gels").solution
+
+    full, b = randn(3, 7, 4, dtype=torch.float64), randn(3, 7, 2, dtype=torch.float64)
+    ours = exported(function, full, b, dynamic=[{0: DYNAMIC}] * 2)
+    torch.testing.assert_close(ours(full, b), list(function(full, b)))
+
+    deficient = full * torch.tensor([1, 1, 0, 1])
+    solution, residuals, rank, _, assuming_full_rank = ours(deficient, b)
+    assert_near(solution, linalg.pinv(deficient) @ b)
+    assert rank.tolist() == [3] * 3
+    assert residuals.isnan().all() and assuming_full_rank.isnan().all()
+
+
 def test_triangular_solves_read_one_triangle_only():
     def function(a, b):
         unit = linalg.solve_triangular(a, b.mT, upper=False, left=False, unitriangular=True)

@@ -12,10 +12,12 @@ from onnxscript_ops.graph import (
     Numeric,
     Tensor,
     abs_squared,
+    concat,
     conj,
     convert,
     full,
     loop,
+    narrow,
     op,
     reduce_any,
     reduce_max,
@@ -124,6 +126,25 @@ def _shift(h: Complex, last: Tensor, attempt: Tensor) -> Complex:
     )
 
 
+def _givens_qr(h: Complex) -> tuple[Complex, Complex]:
+    """The QR factorization of a Hessenberg matrix, in which each step touches only two rows."""
+    n = h.shape[ROWS]
+    system = concat([h, identity(h, n, n)], COLUMNS)
+
+    def step(k: Step, above: Complex) -> Sequence[Numeric]:
+        below = row(system, k + 1)
+        x, y = column(above, k), column(below, k)
+        x = where(magnitude(y) == 0, 1, x)
+        radius = op.Sqrt(abs_squared(x) + abs_squared(y))
+        cosine, sine = x / radius, y / radius
+        return cosine * below - sine * above, conj(cosine) * above + conj(sine) * below
+
+    last, others = repeat(n - 1, step, [row(system, 0)])
+    system = concat([others, last], ROWS)
+    r, inverse = (narrow(system, COLUMNS, start, n) for start in (0, n))
+    return adjoint(inverse), where(below_diagonal(r), 0, r)
+
+
 def _triangular(h: Complex, basis: Complex) -> tuple[Complex, Complex]:
     """The Schur form. Eigenvalues split off from the last row up."""
     n = h.shape[ROWS]
@@ -138,8 +159,7 @@ def _triangular(h: Complex, basis: Complex) -> tuple[Complex, Complex]:
             unit = identity(h, n, n)
             active = attached(h) & (row_numbers(n) <= last) & (column_numbers(n) <= last)
             shift = _shift(h, last, attempt)
-            v, tau, r = householder.qr(where(active, where(on_diagonal(h), h - shift, h), unit))
-            q = householder.q_times(v, tau, unit)
+            q, r = _givens_qr(where(active, where(on_diagonal(h), h - shift, h), unit))
             # As `r q`, the subdiagonal shrinks to nothing; as `q* h q` it stalls at rounding noise.
             block = times(r, q)
             block = where(on_diagonal(h), block + shift, block)

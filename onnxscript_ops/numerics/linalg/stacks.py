@@ -31,15 +31,17 @@ from onnxscript_ops.graph import (
     loop,
     narrow,
     op,
-    permute,
+    partwise,
     product,
     reduce_max,
     reduce_min,
     reduce_sum,
     reshape,
+    squeeze,
     take,
     take_along,
     transpose,
+    unsqueeze,
     where,
 )
 
@@ -177,12 +179,23 @@ def transposition(count: Dim, i: Step, j: Tensor) -> Tensor:
 
 
 def times(a: Numeric, b: Numeric) -> Numeric:
-    """The matrix product."""
-    return permute(permute(a, [0, 3, 1, 2]) @ permute(b, [0, 3, 1, 2]), [0, 2, 3, 1])
+    """The matrix product. MatMul is slow on many small matrices, and wants the batch first."""
+    if a.shape[3] == 1 and b.shape[3] == 1:
+        return unsqueeze(squeeze(a, 3) @ squeeze(b, 3), 3)
+    return reduce_sum(unsqueeze(a, 3) * unsqueeze(b, 1), 2)
 
 
+@partwise
 def total(a: Numeric, *axes: int) -> Numeric:
-    return reduce_sum(a, axes, keepdim=True)
+    """The sum, with its axes kept. With the batch first, a product with ones is the faster way."""
+    if a.shape[3] != 1 or 0 in a.shape:
+        return reduce_sum(a, axes, keepdim=True)
+    a = squeeze(a, 3)
+    if COLUMNS in axes:
+        a = a @ full([a.shape[COLUMNS], 1], 1, a.dtype)
+    if ROWS in axes:
+        a = full([1, a.shape[ROWS]], 1, a.dtype) @ a
+    return unsqueeze(a, 3)
 
 
 def magnitude(a: Numeric) -> Tensor:

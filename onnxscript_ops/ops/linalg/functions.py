@@ -20,13 +20,21 @@ from onnxscript_ops.graph import (
     loop,
     op,
     reduce_max,
-    reduce_sum,
     unsqueeze,
     where,
 )
 from onnxscript_ops.numerics.contraction import matmul
 from onnxscript_ops.numerics.elementary import complex_exp
-from onnxscript_ops.numerics.linalg.stacks import magnitude, spoiled
+from onnxscript_ops.numerics.linalg.stacks import (
+    COLUMNS,
+    ROWS,
+    Batch,
+    magnitude,
+    on_diagonal,
+    spoiled,
+    times,
+    total,
+)
 from onnxscript_ops.ops.linalg.solving import inv
 from onnxscript_ops.registry import NATIVE, RESULT, WIDE, aten, implements
 
@@ -35,16 +43,13 @@ _RADIUS = 2.0
 _TERMS = {torch.float32: 16, torch.float64: 24}
 
 
-def _identity_like(a: Numeric) -> Numeric:
-    return convert(unsqueeze(arange(a.shape[-2]), 1) == arange(a.shape[-1]), a.dtype)
-
-
 @implements(
     aten.linalg_matrix_power.default, aten.matrix_power.default, compute=RESULT, complex=NATIVE
 )
 def matrix_power(a: Numeric, n: int) -> Numeric:
     if n == 0:
-        return expand(_identity_like(a), a.shape)
+        ones = unsqueeze(arange(a.shape[-2]), 1) == arange(a.shape[-1])
+        return expand(convert(ones, a.dtype), a.shape)
     squares = [inv(a) if n < 0 else a]
     while 1 << len(squares) <= abs(n):
         squares.append(matmul(squares[-1], squares[-1]))
@@ -53,12 +58,12 @@ def matrix_power(a: Numeric, n: int) -> Numeric:
 
 def _taylor_series(a: Numeric, terms: int) -> Numeric:
     """Paterson and Stockmeyer's scheme: Horner's rule in a⁴, with cubics as coefficients."""
-    powers = [_identity_like(a), a, a @ a]
-    powers.append(powers[2] @ a)
-    fourth, result = powers[2] @ powers[2], None
+    square = times(a, a)
+    powers = [convert(on_diagonal(a), a.dtype), a, square, times(square, a)]
+    fourth, result = times(square, square), None
     for first in reversed(range(0, terms, 4)):
         parts = [powers[i] * (1 / math.factorial(first + i)) for i in (3, 2, 1, 0)]
-        result = sum(parts[1:], parts[0] if result is None else result @ fourth + parts[0])
+        result = sum(parts[1:], parts[0] if result is None else times(result, fourth) + parts[0])
     return result
 
 
@@ -67,14 +72,15 @@ def matrix_exp(a: Numeric) -> Numeric:
     """Each matrix is halved until the series converges quickly, and the result squared as often."""
     if a.shape[-1] == 1 or 0 in a.shape:
         return complex_exp(a) if isinstance(a, Complex) else op.Exp(a)
-    terms = _TERMS[a.dtype.to_real()]
-    sums = reduce_sum(magnitude(a), -2, keepdim=True)
-    broken = ~isfinite(reduce_sum(sums, -1, keepdim=True))
-    norm = reduce_max(sums, -1, keepdim=True)
+    batch = Batch(a)
+    a = batch.square(a)
+    sums = total(magnitude(a), ROWS)
+    norm, broken = reduce_max(sums, COLUMNS, keepdim=True), ~isfinite(total(sums, COLUMNS))
     halvings = where(~broken & (norm > _RADIUS), op.Ceil(op.Log(norm / _RADIUS) / math.log(2)), 0)
 
     def square(step: Tensor, x: Numeric) -> Sequence[Numeric]:
-        return [where(step.to(halvings.dtype) < halvings, x @ x, x)]
+        return [where(step.to(halvings.dtype) < halvings, times(x, x), x)]
 
     most = item(op.Max(reduce_max(halvings), 0).to(torch.int64))
-    return spoiled(loop(most, square, [_taylor_series(a * 0.5**halvings, terms)])[0], broken)
+    series = _taylor_series(a * 0.5**halvings, _TERMS[a.dtype.to_real()])
+    return batch.matrix(spoiled(loop(most, square, [series])[0], broken))

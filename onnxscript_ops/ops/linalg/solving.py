@@ -10,6 +10,7 @@ from onnxscript_ops.graph import (
     Tensor,
     broadcast_shape,
     conj,
+    constant,
     expand,
     flatten,
     move_axis,
@@ -18,6 +19,7 @@ from onnxscript_ops.graph import (
     reshape,
     squeeze,
     unsqueeze,
+    where,
 )
 from onnxscript_ops.numerics.contraction import matmul
 from onnxscript_ops.numerics.linalg import elimination, symmetric
@@ -99,7 +101,8 @@ def lu_solve(
     def algorithm(factors: Numeric, pivots: Tensor, b: Numeric) -> Numeric:
         return elimination.lu_solve(factors, pivots - 1, b, of_adjoint=adjoint)
 
-    return _solved(algorithm, factors, b, pivots)
+    # With nothing to solve PyTorch does not look at the pivots, so they may be out of range.
+    return _solved(algorithm, factors, b, where(b.numel > 0, pivots, constant(1)))
 
 
 @implements(aten.lu_solve.default, compute=COMMON, complex=NATIVE)

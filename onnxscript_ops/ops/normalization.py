@@ -13,12 +13,10 @@ from onnxscript_ops.graph import (
     abs_squared,
     full,
     is_static,
-    native,
     op,
     product,
     reduce_sum,
     reshape,
-    size_max,
     wide,
 )
 from onnxscript_ops.numerics.moments import affine, standardize
@@ -82,6 +80,14 @@ def _scale_channels(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Te
     return op.BatchNormalization(x, weight, bias, mean, variance, epsilon=eps, shape=x.shape)
 
 
+def _instance_normalization(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    weight = full([x.shape[1]], 1, x.dtype) if weight is None else weight
+    bias = full([x.shape[1]], 0, x.dtype) if bias is None else bias
+    return op.InstanceNormalization(x, weight, bias, epsilon=eps, shape=x.shape)
+
+
 def _grouped(x: Tensor, groups: Dim) -> Tensor:
     return reshape(x, [x.shape[0], groups, x.shape[1] // groups * product(x.shape[2:])])
 
@@ -92,20 +98,12 @@ def group_norm(
 ) -> Tensor:
     if 0 in x.shape:
         return x
-    channels = x.shape[1]
     if x.dtype == torch.float64:
         y = standardize(_grouped(x, groups), [2], eps)[0]
-    elif groups == channels and x.ndim > 2 and native("InstanceNormalization", x.dtype):
-        weight = full([channels], 1, x.dtype) if weight is None else weight
-        bias = full([channels], 0, x.dtype) if bias is None else bias
-        return op.InstanceNormalization(x, weight, bias, epsilon=eps, shape=x.shape)
-    else:
-        # This kernel is faster than GroupNormalization. An empty image becomes no rows of one.
-        length = size_max(channels // groups * product(x.shape[2:]), 1)
-        rows = op.Reshape(x, [-1, length], shape=[None, length])
-        y = op.LayerNormalization(
-            rows, full([length], 1, x.dtype), axis=1, epsilon=eps, shape=rows.shape
-        )
+    elif groups == x.shape[1] and x.ndim > 2:
+        return _instance_normalization(x, weight, bias, eps)
+    else:  # faster than GroupNormalization, and in every opset
+        y = _instance_normalization(_grouped(x, groups), None, None, eps)
     return _scale_channels(reshape(y, x.shape), weight, bias)
 
 

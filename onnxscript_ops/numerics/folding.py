@@ -103,3 +103,8 @@ def scan(
         [constant(1, torch.int64), *state],
         proceed=lambda reach, *_: reach < length,
     )[1:]
+
+
+def running(combine: Callable[[Numeric, Numeric], Numeric], x: Numeric, axis: int) -> Numeric:
+    """`scan` of one tensor."""
+    return scan(lambda earlier, later: [combine(earlier, later)], [x], axis)[0]

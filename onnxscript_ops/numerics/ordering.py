@@ -14,6 +14,7 @@ from onnxscript_ops.graph import (
     cond,
     full,
     isnan,
+    kernel,
     narrow,
     op,
     partwise,
@@ -24,7 +25,9 @@ from onnxscript_ops.graph import (
     squeeze,
     take_along,
     where,
+    wide,
 )
+from onnxscript_ops.numerics.folding import reduced_shape
 
 
 def may_hold_nan(x: Tensor) -> bool:
@@ -35,6 +38,16 @@ def may_hold_nan(x: Tensor) -> bool:
         return bool(known.isnan().any())
     source = x.made_by("Cast") or x.made_by("Reshape") or x.made_by("Transpose")
     return may_hold_nan(source[0]) if source else True
+
+
+def holds_nan(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
+    """A sum of magnitudes is NaN only if one of them is, and is quicker than a sum of flags."""
+    axes, shape = axes_of(axes, x.ndim), reduced_shape(x.shape, axes, keepdim)
+    if not axes or 0 in x.shape:
+        return reduce_any(isnan(x), axes, keepdim)
+    # The bare kernel will do, since it does not matter if the sum drifts.
+    sizes = abs(x.to(wide(x.dtype)))
+    return isnan(kernel("ReduceSum", sizes, axes, keepdims=int(keepdim), shape=shape))
 
 
 def amax(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
@@ -48,7 +61,7 @@ def amin(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
 def _unless_nan(extreme: Tensor, x: Tensor, axes: Axes, keepdim: bool) -> Tensor:
     if not may_hold_nan(x) or all(x.shape[axis] == 1 for axis in axes_of(axes, x.ndim)):
         return extreme
-    return where(reduce_any(isnan(x), axes, keepdim), torch.nan, extreme)
+    return where(holds_nan(x, axes, keepdim), torch.nan, extreme)
 
 
 def argmax(x: Tensor, axis: int, keepdim: bool = False) -> Tensor:
@@ -102,9 +115,7 @@ def top(x: Tensor, count: Dim, axis: int, descending: bool) -> tuple[Tensor, Ten
         return take_along(by_value, by_kind, axis)
 
     # No number can stand for NaN above infinity, so it takes a second sort: only when one is there.
-    order = cond(
-        reduce_any(isnan(x)), with_nan, lambda: top_of_numbers(x, count, axis, descending)[1]
-    )
+    order = cond(holds_nan(x), with_nan, lambda: top_of_numbers(x, count, axis, descending)[1])
     order.refine(shape)
     return take_along(x, order, axis), order
 

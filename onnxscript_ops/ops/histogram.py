@@ -135,21 +135,6 @@ def histogramdd_bin_edges(
 
 
 @implements(
-    aten.histogramdd.default,
-    aten.histogramdd.int_bins,
-    aten.histogramdd.TensorList_bins,
-    compute=RESULT,
-)
-def histogramdd(
-    points: Tensor, bins: AsIs, range: list[float] | None, weight: Tensor | None, density: bool
-) -> tuple[Tensor, list[Tensor]]:
-    bins = [bins] * points.shape[-1] if isinstance(bins, int) else bins
-    if not isinstance(bins[0], Tensor):
-        bins = histogramdd_bin_edges(points, bins, range, weight, density)
-    return _histogram(_coordinates(points), bins, weight, density), bins
-
-
-@implements(
     aten._histogramdd_from_bin_cts.default,
     aten._histogramdd_from_bin_tensors.default,
     compute=RESULT,
@@ -162,7 +147,9 @@ def histogramdd_counts(
     density: bool,
     range: list[float] | None = None,
 ) -> Tensor:
-    return histogramdd(points, bins, range, weight, density)[0]
+    if not isinstance(bins[0], Tensor):
+        bins = histogramdd_bin_edges(points, bins, range, weight, density)
+    return _histogram(_coordinates(points), bins, weight, density)
 
 
 #: How segments are scattered, and the result for an empty one.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 from typing import Any
 
 from onnxscript_ops.errors import Refusal
@@ -53,5 +55,8 @@ def _register(operator: Any) -> None:
     implements(operator.default, compute=WIDE)(chunked_loss)
 
 
+# PyTorch defines them on their first use, which is too late for a table that is already built.
+with contextlib.suppress(ModuleNotFoundError):
+    importlib.import_module("torch.nn.modules.linear_cross_entropy")
 when_defined("torch_nn::_linear_cross_entropy_batch_chunked")(_register)
 when_defined("torch_nn::_linear_cross_entropy_batch_chunked_no_reduction")(_register)

@@ -36,7 +36,6 @@ from onnxscript_ops.numerics import ordering
 from onnxscript_ops.numerics.elementary import atan2, complex_abs, complex_exp
 from onnxscript_ops.numerics.folding import fold, reduced_shape
 from onnxscript_ops.numerics.norms import vector_norm
-from onnxscript_ops.ops.storage import view_dtype
 from onnxscript_ops.registry import (
     NATIVE,
     PARTWISE,
@@ -205,10 +204,3 @@ def renorm(x: Numeric, p: AsIs, dim: int, maxnorm: AsIs) -> Numeric:
     others = [axis for axis in range(x.ndim) if axis != dim % x.ndim]
     length = vector_norm(x, _order(p), others, True)
     return x * where(length > maxnorm, maxnorm / (length + 1e-7), 1)
-
-
-@implements(aten.hash_tensor.default)
-def hash_tensor(x: Tensor, dim: Axes, keepdim: bool) -> Tensor:
-    """The exclusive or of the elements' bits, as float64 or int64."""
-    bits = view_dtype(x.to(torch.float64), torch.int64) if x.is_float else x.to(torch.int64)
-    return fold(operator.xor, 0, bits, dim, keepdim).to(torch.uint64)

@@ -11,7 +11,6 @@ from onnxscript_ops.graph import (
     Complex,
     Numeric,
     Tensor,
-    expand,
     full,
     isinf,
     isnan,
@@ -24,8 +23,15 @@ from onnxscript_ops.graph import (
     wide,
 )
 from onnxscript_ops.numerics import ordering
-from onnxscript_ops.numerics.elementary import atan2, complex_abs, complex_exp, logaddexp
-from onnxscript_ops.numerics.folding import scan
+from onnxscript_ops.numerics.elementary import (
+    atan2,
+    complex_abs,
+    complex_exp,
+    logaddexp,
+    maximum,
+    minimum,
+)
+from onnxscript_ops.numerics.folding import running
 from onnxscript_ops.registry import NATIVE, ONLY, RESULT, WIDE, aten, implements
 
 
@@ -46,38 +52,33 @@ def cumprod(x: Numeric, dim: int) -> Numeric:
         return x
     x = accumulating(x)
     if isinstance(x, Complex):
-        return scan(lambda earlier, later: [earlier * later], [x], dim)[0]
+        return running(operator.mul, x, dim)
     return op.CumProd(x, dim % x.ndim, shape=x.shape)
 
 
-def _running_extreme(
-    x: Tensor, dim: int, reaches: Callable[[Tensor, Tensor], Tensor]
-) -> list[Tensor]:
-    """The latest of equal extremes wins, and so does the latest NaN."""
+def _running_extreme(x: Tensor, dim: int, pick: Callable[[Tensor, Tensor], Tensor]) -> list[Tensor]:
+    """The position is that of the latest of equal extremes, or of the latest NaN."""
     if x.ndim == 0:
         return [x, full([], 0, torch.int64)]
-
-    def better(old: Tensor, old_at: Tensor, new: Tensor, new_at: Tensor) -> list[Tensor]:
-        wins = reaches(new, old) | isnan(new) if new.is_float else reaches(new, old)
-        return [where(wins, new, old), where(wins, new_at, old_at)]
-
-    values = x.to(torch.uint8 if x.dtype == torch.bool else wide(x.dtype))
-    return scan(better, [values, expand(positions(x.shape, dim), x.shape)], dim)
+    x = x.to(wide(x.dtype))
+    values = running(pick, x, dim)
+    is_record = (x == values) | isnan(x) if x.is_float else x == values
+    return [values, running(maximum, is_record.to(torch.int64) * positions(x.shape, dim), dim)]
 
 
 @implements(aten.cummax.default, compute=RESULT)
 def cummax(x: Tensor, dim: int) -> list[Tensor]:
-    return _running_extreme(x, dim, operator.ge)
+    return _running_extreme(x, dim, maximum)
 
 
 @implements(aten.cummin.default, compute=RESULT)
 def cummin(x: Tensor, dim: int) -> list[Tensor]:
-    return _running_extreme(x, dim, operator.le)
+    return _running_extreme(x, dim, minimum)
 
 
 @implements(aten.logcumsumexp.default, aten._logcumsumexp.default, compute=WIDE)
 def logcumsumexp(x: Tensor, dim: int) -> Tensor:
-    return scan(lambda earlier, later: [logaddexp(earlier, later)], [x], dim)[0]
+    return running(logaddexp, x, dim)
 
 
 @implements(aten.logcumsumexp.default, aten._logcumsumexp.default, compute=WIDE, complex=ONLY)

@@ -27,7 +27,7 @@ from onnxscript_ops.graph import (
     where,
 )
 from onnxscript_ops.numerics import ordering
-from onnxscript_ops.numerics.folding import as_rows, reduced_shape, scan
+from onnxscript_ops.numerics.folding import as_rows, reduced_shape, running
 from onnxscript_ops.registry import AsIs, aten, implements
 
 Ranked = tuple[Tensor, Tensor]  #: values, and where they stood
@@ -124,7 +124,7 @@ def mode(x: Tensor, dim: int, keepdim: bool) -> Ranked:
     length, place = x.shape[dim], positions(x.shape, dim)
     previous = concat([narrow(values, dim, 0, 1), narrow(values, dim, 0, length - 1)], dim)
     starts = where(values == previous, 0, expand(place, x.shape))
-    (start_of_run,) = scan(lambda earlier, later: [op.Max(earlier, later)], [starts], dim)
+    start_of_run = running(op.Max, starts, dim)
     return _at_rank((values, order), ordering.argmax(place - start_of_run, dim, True), dim, keepdim)
 
 

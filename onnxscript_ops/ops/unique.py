@@ -98,7 +98,7 @@ def unique(
     return _distinct(x, dim, consecutive=False)
 
 
-@implements(aten.unique_consecutive.default, aten.unique_dim_consecutive.default)
+@implements(aten.unique_consecutive.default)
 def unique_consecutive(
     x: Tensor, return_inverse: bool, return_counts: bool, dim: int | None
 ) -> list[Tensor]:

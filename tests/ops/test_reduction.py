@@ -187,6 +187,16 @@ def test_searches_serve_every_length():
     check(model, awkward(6).sort().values, awkward(9, 3), dynamic=True, replay=more)
 
 
+@pytest.mark.parametrize("length", [0, 1, 7, 8, 100, 5000])
+def test_searches_in_a_sequence_of_static_length(length):
+    def model(knots, x):
+        return torch.searchsorted(knots, x), torch.bucketize(x, knots[0], right=True)
+
+    knots = torch.randint(-50, 50, (2, length)).float().sort().values
+    x = torch.cat([torch.randint(-60, 60, (2, 99)), awkward(2, 20)], 1)
+    check(model, knots, x, replay=[(awkward(2, length).sort().values, x)])
+
+
 def test_unique_keeps_each_nan_and_serves_any_data():
     def model(x):
         runs = torch.unique_consecutive(x, return_inverse=True, return_counts=True, dim=-1)

@@ -19,7 +19,7 @@ from onnxscript_ops.graph import (
     reshape,
     where,
 )
-from onnxscript_ops.numerics.folding import as_rows, count_over, fold, reduced_shape, scan
+from onnxscript_ops.numerics.folding import as_rows, count_over, fold, reduced_shape, running
 from onnxscript_ops.targets.lowering import way_round
 
 #: The most terms that the float32 kernels may add up. Equal terms are the worst case, and are then
@@ -103,4 +103,4 @@ def running_product(x: Tensor, axis: Tensor, exclusive: int = 0, reverse: int = 
         # The scan multiplies later factors first. Were they to overflow, a zero would become NaN.
         after_zero = op.CumSum((x == 0).to(torch.int32), axis) > 0
         x = where(after_zero & isfinite(x), op.Clip(x, -1, 1), x)
-    return scan(lambda earlier, later: [earlier * later], [x], axis.literal)[0]
+    return running(operator.mul, x, axis.literal)

@@ -14,12 +14,6 @@ def truth_tests(make):
     yield call(torch.zeros(3, dtype=make.dtype))
 
 
-@samples(aten.hash_tensor.default)
-def hash_tensor(make):
-    yield call(make(3, 5))
-    yield call(make(2, 7, 3), [0, -2], keepdim=True)
-
-
 @samples(aten.norm.ScalarOpt_dtype)
 def norm_in_another_dtype(make):
     yield call(make(3, 4), 3, dtype=torch.promote_types(make.dtype, torch.float64))
@@ -38,10 +32,10 @@ def unique(make):
     yield call(make(4).repeat(2))
 
 
-@samples(aten.unique_dim_consecutive.default)
+@samples(aten.unique_consecutive.default)
 def unique_slices(make):
-    yield call(make(3, 2).repeat_interleave(2, 0), 0, True, True)
-    yield call(make(2, 3).repeat_interleave(3, 1), -1)
+    yield call(make(3, 2).repeat_interleave(2, 0), True, True, 0)
+    yield call(make(2, 3).repeat_interleave(3, 1), dim=-1)
 
 
 @samples(aten.histogramdd.int_bins)

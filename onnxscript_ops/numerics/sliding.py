@@ -94,12 +94,20 @@ def padded(x: Tensor, windows: Sequence[Window], fill: Any = 0) -> tuple[Tensor,
     return pad(x, widths, fill), [dataclasses.replace(w, before=0, after=0) for w in windows]
 
 
+def select(x: Tensor, index: Tensor, axis: int) -> Tensor:
+    """`take`. Runtimes gather rows far faster than elements, so the last axis is turned first."""
+    if axis % x.ndim < x.ndim - 1 or product(x.shape[:-1]) == 1:
+        return take(x, index, axis)
+    rows = reshape(x, [product(x.shape[:-1]), x.shape[-1]]).mT
+    return reshape(take(rows, flatten(index), 0).mT, [*x.shape[:-1], *index.shape])
+
+
 def taps(x: Tensor, windows: Sequence[Window], fill: Any = 0) -> Tensor:
     """Every element of every window: each sliding axis becomes two, (kernel, window)."""
     x, windows = padded(x, windows, fill)
     for axis, window in enumerate(windows, -len(windows)):
         starts = arange(window.count(x.shape[axis])) * window.stride
-        x = take(x, arange(window.size)[:, None] * window.dilation + starts, axis)
+        x = select(x, arange(window.size)[:, None] * window.dilation + starts, axis)
     return x
 
 
@@ -112,7 +120,9 @@ def window_sums(x: Tensor, windows: Sequence[Window]) -> Tensor:
     for axis, window in enumerate(windows, x.ndim - len(windows)):
         x = pad(x, {axis: (window.before, window.after)})
         starts = arange(window.count(x.shape[axis] - window.before - window.after)) * window.stride
-        x = reduce_sum(take(x, arange(window.size)[:, None] * window.dilation + starts, axis), axis)
+        x = reduce_sum(
+            select(x, arange(window.size)[:, None] * window.dilation + starts, axis), axis
+        )
     return x
 
 
@@ -124,7 +134,7 @@ def overlap_add(x: Tensor, windows: Sequence[Window], lengths: Sequence[Dim]) ->
         number = start / window.stride
         exists = (start >= 0) & (number < count) & (number * window.stride == start)
         with_zero = pad(flatten(x, axis, axis + 1), {axis: (0, 1)})
-        x = reduce_sum(take(with_zero, where(exists, tap * count + number, -1), axis), axis)
+        x = reduce_sum(select(with_zero, where(exists, tap * count + number, -1), axis), axis)
     return x
 
 

@@ -26,7 +26,6 @@ from onnxscript_ops.graph import (
     reshape,
     size_max,
     size_min,
-    take,
     take_along,
     unsqueeze,
     where,
@@ -34,7 +33,7 @@ from onnxscript_ops.graph import (
 )
 from onnxscript_ops.numerics import sliding
 from onnxscript_ops.numerics.ordering import amax
-from onnxscript_ops.numerics.sliding import Window, per_axis
+from onnxscript_ops.numerics.sliding import Window, per_axis, select
 from onnxscript_ops.ops.pooling import by_rank, pool, window_maxima
 from onnxscript_ops.registry import WIDE, AsIs, aten, implements
 
@@ -108,7 +107,7 @@ def _means_along(x: Tensor, axis: int, count: Dim) -> Tensor:
         return x
     if count == 1:
         return reduce_mean(x, axis, keepdim=True)
-    members = take(pad(x, {axis: (0, 1)}), _members(length, count, filler=-1), axis)
+    members = select(pad(x, {axis: (0, 1)}), _members(length, count, filler=-1), axis)
     return reduce_sum(members, axis) / _sizes(length, count, x, axis)
 
 
@@ -124,7 +123,7 @@ def adaptive_avg_pool2d_backward(grad_output: Tensor, x: AsIs) -> Tensor:
         # The windows that hold an element are found as the elements of a window are.
         length, count = x.shape[axis], y.shape[axis]
         shares = pad(y / _sizes(length, count, y, axis), {axis: (0, 1)})
-        y = reduce_sum(take(shares, _members(count, length, filler=-1), axis), axis)
+        y = reduce_sum(select(shares, _members(count, length, filler=-1), axis), axis)
     return y
 
 
@@ -144,7 +143,7 @@ def adaptive_max_pool(x: Tensor, output_size: Sequence[Dim], *, rank: int) -> tu
             members, places = unsqueeze(members, axis), unsqueeze(places, axis)
         else:
             index = _members(length, count)
-            members, places = take(members, index, axis), take(places, index, axis)
+            members, places = select(members, index, axis), select(places, index, axis)
     axes = sliding.tap_axes(rank)
     windows = None if counts == [1] * rank else _regular(lengths, counts)
     maxima = window_maxima(x, windows) if windows else amax(members, axes, False)

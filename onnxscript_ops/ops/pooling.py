@@ -11,19 +11,23 @@ import torch
 
 from onnxscript_ops.graph import (
     Tensor,
+    cond,
     expand,
     extremes,
     full,
     is_static,
+    isfinite,
     isnan,
     op,
     product,
+    reduce_sum,
     squeeze,
     unsqueeze,
     where,
     wide,
 )
 from onnxscript_ops.numerics import sliding
+from onnxscript_ops.numerics.elementary import minimum
 from onnxscript_ops.numerics.sliding import Window, per_axis
 from onnxscript_ops.registry import RESULT, aten, implements
 
@@ -101,15 +105,23 @@ def max_pool_with_indices(
 
 
 def window_maxima(x: Tensor, windows: Sequence[Window]) -> Tensor:
-    """NaN wherever a window holds one, which ONNX's MaxPool does not promise."""
+    """Right for NaN, which MaxPool may drop, and for -inf, which its kernels may make finite."""
     maxima = _plain_maxima(x, windows)
     if not x.is_float or x.made_by("DequantizeLinear"):
         return maxima
+    if x.made_by("Relu") and all(window.dilation == 1 for window in windows):
+        # No element is negative, so a window's mean is NaN if it holds one, and else at least 0.
+        return maxima - minimum(pool("AveragePool", x, windows), 0)
+
+    def mended() -> Tensor:
+        worst = _plain_maxima(where(isnan(x), 2, (x > -torch.inf).to(x.dtype)), windows)
+        return where(worst > 1, torch.nan, where(worst < 1, -torch.inf, maxima))
+
     if any(window.dilation > 1 for window in windows):
-        return where(_plain_maxima(isnan(x).to(x.dtype), windows) > 0, torch.nan, maxima)
-    # A mean of magnitudes is NaN just where the window holds one.
-    means = pool("AveragePool", x if x.made_by("Relu") else abs(x), windows)
-    return where(isnan(means), means, maxima)
+        return mended()  # a window can miss the input altogether
+    # Unlike a plain sum, the mean of each plane is taken in the layout that MaxPool works in.
+    means = op.GlobalAveragePool(x) if x.ndim == len(windows) + 2 else x
+    return cond(isfinite(reduce_sum(means.to(wide(x.dtype)))), lambda: maxima, mended)
 
 
 def _plain_maxima(x: Tensor, windows: Sequence[Window]) -> Tensor:
@@ -132,7 +144,7 @@ def _places_of_maxima(x: Tensor, windows: Sequence[Window]) -> Tensor:
         found = taps == unsqueeze(_plain_maxima(x, windows), *axes)
         first = sliding.first_place(found, sliding.taps(places, windows, total), axes, total)
     else:
-        first = pool("MaxPool", x, windows, storage_order=0, outputs=2)[1] % total
+        first = pool("MaxPool", x, windows, outputs=2)[1] % total
     if not x.is_float:
         return first
     exact = torch.float32 if is_static(total) and total <= 1 << 24 else torch.float64

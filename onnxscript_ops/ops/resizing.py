@@ -18,12 +18,12 @@ from onnxscript_ops.graph import (
     item,
     native,
     op,
+    opset,
     squeeze,
-    take,
     where,
     wide,
 )
-from onnxscript_ops.numerics import resampling
+from onnxscript_ops.numerics import resampling, sliding
 from onnxscript_ops.numerics.resampling import CATMULL_ROM, CUBIC, LANCZOS, TRIANGLE, Axis, Filter
 from onnxscript_ops.registry import RESULT, aten, call, implements
 
@@ -75,7 +75,7 @@ def _nearest(x: Tensor, axes: list[Axis], *, offset: float) -> Tensor:
         return op.Resize(x, None, scales, mode="nearest", **mapping, shape=_shape(x, axes))
     for number, axis in _cheapest_first(axes):
         if axis.factor or axis.length != axis.count:
-            x = take(x, _sources(axis, axes, offset, x.dtype), number)
+            x = sliding.select(x, _sources(axis, axes, offset, x.dtype), number)
     return x
 
 
@@ -138,7 +138,7 @@ def _interpolated(x: Tensor, axes: list[Axis], *, kind: Filter) -> Tensor:
     return x
 
 
-def _resize(x: Tensor, axes: list[Axis], kind: Filter) -> Tensor:
+def _resize(x: Tensor, axes: list[Axis], kind: Filter, **settings: float) -> Tensor:
     if len(axes) == 1:  # runtimes take three axes for a volume, and blend its channels
         return squeeze(_resize(x[:, :, None], [Axis(1, 1), *axes], kind), 2)
     shape, factors = _shape(x, axes), [_whole_factor(axis) for axis in axes]
@@ -148,7 +148,14 @@ def _resize(x: Tensor, axes: list[Axis], kind: Filter) -> Tensor:
     mapping = "align_corners" if axes[-1].align_corners else "half_pixel"
     mode = "linear" if kind is TRIANGLE else "cubic"
     return op.Resize(
-        x, None, scales, sizes, mode=mode, coordinate_transformation_mode=mapping, shape=shape
+        x,
+        None,
+        scales,
+        sizes,
+        mode=mode,
+        coordinate_transformation_mode=mapping,
+        **settings,
+        shape=shape,
     )
 
 
@@ -156,6 +163,9 @@ def _antialiased(x: Tensor, axes: list[Axis], *, kind: Filter) -> Tensor:
     if x.dtype == torch.uint8:
         return _bytes(x, axes, kind, antialias=True)
     x = x.to(wide(x.dtype))
+    if kind is not LANCZOS and native("Resize", x.dtype) and opset() >= 18:
+        if not any(axis.factor or axis.align_corners for axis in axes):
+            return _resize(x, axes, kind, antialias=1, exclude_outside=1, cubic_coeff_a=-0.5)
     for number, axis in enumerate(axes, 2):
         if axis.length != axis.count:
             taps = resampling.antialiasing(axis, kind, axis.step_unless_kept(x.dtype))

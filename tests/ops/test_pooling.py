@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support import DYNAMIC, EXACT, check, export, op_types, run
+from tests.support import DYNAMIC, EXACT, check, op_types
 
 IMAGE = [{0: DYNAMIC, 2: DYNAMIC, 3: DYNAMIC}]
 
@@ -26,15 +26,12 @@ def test_maxima_and_their_indices_at_edge_values(dtype):
         )
 
     # With 16 channels, ONNX Runtime takes its blocked kernels.
-    check(model, with_edge_values(2, 16, 8, 7, dtype=dtype), **EXACT)
+    finite = torch.randn(2, 16, 8, 7).round().to(dtype)
+    check(model, with_edge_values(2, 16, 8, 7, dtype=dtype), replay=[(finite,)], **EXACT)
 
 
-def test_the_runtime_alone_loses_minus_infinity():
-    x = torch.full((1, 16, 4, 4), -torch.inf)
-    program = export(lambda x: F.max_pool2d(x, 2), x, target="onnx")
-    if run(program, x)[0].isinf().all():
-        pytest.skip("the runtime has no blocked kernels for this CPU")
-    assert run(export(lambda x: F.max_pool2d(x, 2), x), x)[0].isinf().all()
+def test_windows_of_nothing_but_minus_infinity():
+    check(lambda x: F.max_pool2d(x, 2), torch.full((1, 16, 4, 4), -torch.inf))
 
 
 def test_the_guard_is_short_after_relu():

@@ -116,21 +116,11 @@ def global_average_pool_as_mean(x: Tensor) -> Tensor:
 def max_pool_as_reduction(
     x: Tensor, *, kernel_shape: Sequence[int], ceil_mode: int = 0, **settings: Any
 ) -> Any:
-    if ceil_mode or "storage_order" in settings:
+    if ceil_mode:
         return NotImplemented
     windows = sliding.from_attributes(kernel_shape, **settings)
     taps = sliding.taps(x, windows, extremes(x.dtype)[0])
     return reduce_max(taps, sliding.tap_axes(len(windows)))
-
-
-@way_round("MaxPool", torch.float32)
-def max_pool_down_to_minus_infinity(x: Tensor, **settings: Any) -> Any:
-    """The kernel starts from the lowest finite number. Doubled, that one alone overflows."""
-    if "storage_order" in settings:  # indices are wanted, which another kernel computes
-        return kernel("MaxPool", x, **settings, outputs=2)
-    if x.made_by("Relu") or x.made_by("DequantizeLinear"):
-        return kernel("MaxPool", x, **settings)
-    return kernel("MaxPool", x * 0.5, **settings) * 2
 
 
 @way_round("GridSample", torch.float32, torch.float64)

@@ -51,7 +51,15 @@ def is_reached(op):
 
 def _accepted(stream):
     small = (c for c in stream if sum(x.numel() for x in c.tensors) <= LARGEST_INPUT)
-    return (call for call in small if call.expected is not None)
+    return (call for call in small if not _crashes_pytorch(call) and call.expected is not None)
+
+
+def _crashes_pytorch(call):
+    """In inference, batch norm's kernels read running statistics that may not be there."""
+    name, given = call.op.name(), call.arguments
+    if "batch_norm" not in name or given.get("training", "with_update" in name):
+        return False
+    return given.get("running_mean") is None or given.get("running_var") is None
 
 
 def _in_turn(streams):

@@ -58,6 +58,8 @@ def written_arguments(op: Any) -> list[str]:
 @functools.cache
 def functional_form(op: Any) -> Any:
     """The overload that returns what `op` writes in place or to `out=`, if there is one."""
+    if op is aten.polygamma_.default:
+        return aten.polygamma.default
     name = op._schema.name.split("::")[1]
     if name.startswith("__i"):
         name = "__" + name[3:]
@@ -88,6 +90,8 @@ def call_in_place(
         return translator.call(functional, args, kwargs, fake)
     if op is aten.bernoulli_.float and len(args) == 1:  # its functional form has no default
         kwargs = {"p": 0.5, **kwargs}
+    if op is aten.polygamma_.default:  # the functional form takes the order first
+        args = args[::-1]
     computed = translator.compute(functional, args, kwargs)
     written = list(leaves(targets))
     shapes = list(leaves(fake)) if outs else fakes(written)  # out= may be resized

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from onnxscript_ops.graph import Complex, conj, op, where
 from onnxscript_ops.numerics import elementary
-from onnxscript_ops.numerics.elementary import atan2, complex_abs, complex_sqrt, product_or_zero
+from onnxscript_ops.numerics.elementary import atan2, complex_sqrt, product_or_zero
 
 
 def times_i(z: Complex) -> Complex:
@@ -19,7 +19,8 @@ def over_i(z: Complex) -> Complex:
 
 
 def log(z: Complex) -> Complex:
-    return Complex(op.Log(complex_abs(z)), atan2(z.imag, z.real))
+    size, scale = elementary.scaled_hypot(z.real, z.imag)
+    return Complex(op.Log(size) - op.Log(scale), atan2(z.imag, z.real))
 
 
 def log1p(z: Complex) -> Complex:

@@ -103,13 +103,18 @@ def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def hypot(a: Tensor, b: Tensor) -> Tensor:
-    # Scaling by a power of two is exact, and keeps the squares in range.
+    scaled, scale = scaled_hypot(a, b)
+    return scaled / scale
+
+
+def scaled_hypot(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """hypot(a, b) times a power of two that keeps the squares in range, and that power."""
     limit, step = (2.0**500, 2.0**600) if a.dtype == torch.float64 else (2.0**50, 2.0**100)
     size = op.Max(abs(a), abs(b))
     scale = (size > limit).to(a.dtype) * (1 / step) + (size < 1 / limit).to(a.dtype) * step
     scale = scale + (scale == 0).to(a.dtype)
     x, y = a * scale, b * scale
-    return where(isinf(a) | isinf(b), math.inf, op.Sqrt(x * x + y * y) / scale)
+    return where(isinf(a) | isinf(b), math.inf, op.Sqrt(x * x + y * y)), scale
 
 
 def atan2(y: Tensor, x: Tensor) -> Tensor:

@@ -45,6 +45,14 @@ def _unwidened(op_type: str, a: Numeric, b: Numeric) -> tuple[Numeric, Numeric]:
     return a, b
 
 
+def rounded_on_cpu(x: Numeric) -> Numeric:
+    """In sums and powers, PyTorch's CPU kernels round a number to the tensor's half type first."""
+    result = call().fake_result
+    if x.ndim == 0 and result.dtype in HALVES and result.device.type == "cpu":
+        return x.to(result.dtype).to(x.dtype)
+    return x
+
+
 def times(a: Numeric, b: Numeric) -> Numeric:
     if literal(b) == 1:
         return a
@@ -57,6 +65,7 @@ def times(a: Numeric, b: Numeric) -> Numeric:
 
 @implements(aten.add.Tensor, aten.add.Scalar, compute=WIDE, complex=NATIVE)
 def add(a: Numeric, b: Numeric, alpha: Numeric) -> Numeric:
+    a, b = rounded_on_cpu(a), rounded_on_cpu(b)
     a, b = _unwidened("Add", a, b) if literal(alpha) == 1 else (a, times(b, alpha))
     return a | b if a.dtype == torch.bool else a + b
 
@@ -70,6 +79,7 @@ def add(a: Numeric, b: Numeric, alpha: Numeric) -> Numeric:
     complex=NATIVE,
 )
 def sub(a: Numeric, b: Numeric, alpha: Numeric) -> Numeric:
+    a, b = rounded_on_cpu(a), rounded_on_cpu(b)
     a, b = _unwidened("Sub", a, b) if literal(alpha) == 1 else (a, times(b, alpha))
     return a - b
 
@@ -152,7 +162,12 @@ def div(a: Numeric, b: Numeric, rounding_mode: str | None) -> Numeric:
         return true_divide(a, b)
     if rounding_mode == "floor":
         return floor_divide(a, b)
-    return elementary.trunc(a / b) if a.is_float else integers.truncating_divide(a, b)
+    if not a.is_float:
+        return integers.truncating_divide(a, b)
+    # What is truncated is the quotient in the tensors' own dtype, unless the divisor is a number.
+    return elementary.trunc(
+        a / b if b.numel == 1 else (a / b).to(call().fake_result.dtype).to(a.dtype)
+    )
 
 
 @implements(aten.floor_divide.default, aten.floor_divide.Scalar, compute=WIDE)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from onnxscript_ops.graph import Complex, Numeric, convert, expand, op, reshape
+from onnxscript_ops.graph import Complex, Numeric, convert, dtypes, expand, op, reshape
 from onnxscript_ops.registry import NATIVE, AsIs, aten, call, implements
 
 #: PyTorch turns what these cannot hold into an infinity or NaN, where Cast would saturate.
@@ -27,7 +27,7 @@ def to(x: AsIs, *, dtype: Any = None, other: AsIs = None, copy: bool = False) ->
     """However the dtype was named, PyTorch's result has it."""
     dtype = call().fake_result.dtype
     if dtype in _OVERFLOWING and not isinstance(x, Complex) and x.dtype != dtype:
-        return op.Cast(x, to=dtype, saturate=0)
+        return op.Cast(x, to=dtypes.to_onnx(dtype), saturate=0)
     return convert(x, dtype)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from onnxscript_ops.graph import Tensor, full_like, op
 from onnxscript_ops.numerics import elementary, integers
+from onnxscript_ops.ops.arithmetic import rounded_on_cpu
 from onnxscript_ops.registry import WIDE, aten, call, implements
 
 POWERS = (aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar)
@@ -36,6 +37,7 @@ def square(x: Tensor) -> Tensor:
 
 @implements(*POWERS, *FLOAT_POWERS, compute=WIDE)
 def power(base: Tensor, exponent: Tensor) -> Tensor:
+    base, exponent = rounded_on_cpu(base), rounded_on_cpu(exponent)
     known = exponent.literal
     if known in (0, 1):
         return base if known else full_like(base, 1)

@@ -18,7 +18,7 @@ from onnxscript_ops.graph import (
     reduce_any,
     where,
 )
-from onnxscript_ops.numerics.elementary import expm1, log1p
+from onnxscript_ops.numerics.elementary import expm1, polynomial
 from onnxscript_ops.numerics.special import gamma
 from onnxscript_ops.numerics.special.error_functions import erfc
 from onnxscript_ops.numerics.special.fits import fitted
@@ -31,7 +31,9 @@ _TEMME_TERMS = 7
 def _deviance(a: Tensor, x: Tensor) -> Tensor:
     """x / a - 1 - log(x / a)."""
     excess = (x - a) / a
-    return op.Max(excess - where(excess < -0.5, op.Log(x / a), log1p(excess)), 0.0)
+    s = excess / (2 + excess)  # log(x / a) = 2 atanh(s), whose first term would cancel
+    near = s * (excess - s * s * polynomial(s * s, [2 / n for n in range(3, 29, 2)]))
+    return where(abs(s) < 0.25, near, excess - op.Log(x / a))
 
 
 def _weight(a: Tensor, x: Tensor) -> Tensor:

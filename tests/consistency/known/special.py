@@ -1,0 +1,15 @@
+import torch
+
+from tests.consistency.known import aten, xfail
+
+ROWS = [
+    xfail(
+        aten.special_bessel_j0.default,
+        aten.special_bessel_j1.default,
+        aten.special_bessel_y1.default,
+        dtypes=[torch.float64],
+        when=lambda call: bool((call["self"].abs() > 5).any()),
+        failure="wrong",
+        reason="Beyond 5, PyTorch's float64 result is off by up to 1e-6; ours agrees with SciPy",
+    ),
+]

@@ -18,7 +18,7 @@ import torch
 from onnxscript_ops.graph import context, dtypes, size_nodes
 from onnxscript_ops.graph.inference import infer
 from onnxscript_ops.graph.schemas import Request, Signature, signature
-from onnxscript_ops.graph.size import Dim, Size
+from onnxscript_ops.graph.size import Dim, Size, is_static
 from onnxscript_ops.graph.storage import StoredTensor
 from onnxscript_ops.graph.tensor import Tensor
 
@@ -27,6 +27,7 @@ RANDOM_OPS = frozenset(
     RandomUniformLike""".split()
 )
 _RESHAPES = ("Reshape", "Squeeze", "Unsqueeze")
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 _SHARED_CONSTANT_BYTES = 1 << 22
 
 #: onnxscript's default evaluator is global, and so is much of what torch.export patches.
@@ -193,6 +194,10 @@ class Builder:
         attributes = [_attribute(known, name, value) for name, value in request.attributes.items()]
         node = ir.Node("", request.op_type, values, attributes, num_outputs=request.outputs)
         inferred = infer(request, known, node, self.opset)
+        if request.op_type in _ARITHMETIC and _is_statically_empty(inferred[0][1]):
+            # ONNX Runtime 1.20 takes an empty operand for a no-op, and then fails to load.
+            node.resize_inputs(0)
+            return [self.constant(torch.empty(inferred[0][1], dtype=inferred[0][0]))]  # type: ignore[arg-type]
         results = [self.wrap(value, *kind) for value, kind in zip(node.outputs, inferred)]
         self.append(node)
         self.operands[node] = tuple(request.inputs)
@@ -227,6 +232,10 @@ class Builder:
     def eval_function(self, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
         """onnxscript's Evaluator protocol: a call of an `@script` function, which is traced."""
         return function.function(*args, **kwargs)
+
+
+def _is_statically_empty(shape: Sequence[Dim | None] | None) -> bool:
+    return shape is not None and 0 in shape and is_static(*shape)
 
 
 def natural_dtype(x: Any) -> torch.dtype:

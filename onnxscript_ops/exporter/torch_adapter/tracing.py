@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 import torch.fx.experimental._config
-from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental import proxy_tensor, symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import statically_known_false, statically_known_true
 from torch.onnx._internal.exporter import _flags
 
@@ -73,7 +73,12 @@ def _branches_on_sizes() -> Iterator[set[tuple[str, int]]]:
                 branches.add((frame.f_code.co_filename, frame.f_lineno))
         return decide(condition)
 
-    with mock.patch.object(torch.SymBool, "__bool__", noted):
+    # Or else PyTorch's errors would give this file as the user's.
+    not_the_users = symbolic_shapes.uninteresting_files() | {__file__}
+    with (
+        mock.patch.object(torch.SymBool, "__bool__", noted),
+        mock.patch.object(symbolic_shapes, "uninteresting_files", lambda: not_the_users),
+    ):
         yield branches
 
 

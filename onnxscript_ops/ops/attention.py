@@ -133,16 +133,15 @@ def gpu_attention(
     is_causal: bool,
     scale: Scalar | None,
 ) -> list[Any]:
-    lengths = [query.shape[-2], key.shape[-2]]
-    if is_causal and call().op is aten._scaled_dot_product_flash_attention.default:
-        # FlashAttention aligns the last query with the last key.
-        if lengths[0] != lengths[1]:
-            attn_bias, is_causal = attention.causal_mask(*lengths, lengths[1] - lengths[0]), False
+    queries, keys = query.shape[-2], key.shape[-2]
+    is_flash = call().op is aten._scaled_dot_product_flash_attention.default
+    if is_flash and is_causal and queries != keys:  # it aligns the last query with the last key
+        attn_bias, is_causal = attention.causal_mask(queries, keys, keys - queries), False
     output, total = attention_and_logsumexp(
         query, key, value, dropout_p, is_causal, attn_bias, scale
     )
     total = total if total.ndim == call().fake_result[1].ndim else total[..., None]
-    return [output, total, *_backward_state(lengths)]
+    return [output, total, *_backward_state([queries, keys])]
 
 
 @implements(aten._scaled_dot_product_efficient_attention.default, compute=RESULT)

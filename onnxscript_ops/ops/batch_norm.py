@@ -199,7 +199,8 @@ def instance_norm(
 ) -> Tensor:
     if not use_input_stats:
         return _with_running_statistics(x, weight, bias, running_mean, running_var, eps)
-    x, weight, bias = (None if t is None else t.to(wide(x.dtype)) for t in (x, weight, bias))
+    x = x.to(wide(x.dtype))
+    weight, bias = (None if p is None else p.to(x.dtype) for p in (weight, bias))
     count = full([], product(x.shape[2:]), x.dtype)
     _, *moments = centred_moments(reshape(x, [*x.shape[:2], product(x.shape[2:])]), [2])
     mean, variance = (flatten(reduce_mean(moment, 0)) for moment in moments)

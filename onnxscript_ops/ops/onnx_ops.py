@@ -49,7 +49,7 @@ def _stages(
     """The scores as they are, masked, capped, and as weights: in PyTorch's order."""
     masked = product if mask is None else product + attention.as_bias(mask, product.dtype)
     if causal:
-        masked = masked + attention.causal_bias(*product.shape[-2:], product.dtype)
+        masked = masked + attention.causal_bias(product.shape[2], product.shape[3], product.dtype)
     capped = softcap * op.Tanh(masked / softcap) if softcap > 0 else masked
     dtype = product.dtype if precision is None else dtypes.FROM_ONNX[ir.DataType(precision)]
     weights = op.Softmax(capped.to(dtype if dtype.is_floating_point else product.dtype), axis=-1)
@@ -142,7 +142,9 @@ def symbolic(
 
 
 def _serve(name: str, function: Callable[..., Any], **how: Any) -> None:
-    when_defined(name)(lambda packet: implements(packet, **how)(function))
+    @when_defined(name)
+    def register(packet: Any) -> None:
+        implements(packet, **how)(function)
 
 
 _serve("onnx::Attention", onnx_attention, compute=RESULT)

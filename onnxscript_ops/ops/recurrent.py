@@ -163,10 +163,8 @@ def _layer_as_loops(
 
 def _grouped(params: Sequence[Tensor], groups: int, has_biases: bool) -> list[_Weights]:
     size = len(params) // groups
-    rows = [list(params[start : start + size]) for start in range(0, len(params), size)]
-    return [
-        _Weights(*row) if has_biases else _Weights(*row[:2], None, None, *row[2:]) for row in rows
-    ]
+    rows: list[list[Any]] = [list(params[at : at + size]) for at in range(0, len(params), size)]
+    return [_Weights(*(row if has_biases else [*row[:2], None, None, *row[2:]])) for row in rows]
 
 
 def _register(kind: _Kind, network_op: Any, cell_op: Any) -> None:

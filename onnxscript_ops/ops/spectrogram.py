@@ -6,6 +6,7 @@ import torch
 
 from onnxscript_ops.graph import (
     Complex,
+    Dim,
     Numeric,
     Tensor,
     ceil_div,
@@ -78,7 +79,7 @@ def stft(
     x, window = as_wide_as_result(x), _full_window(window, win_length, n_fft)
     if center or align_to_window:
         margin = n_fft // 2 if center else (n_fft - win_length) // 2
-        widths = {-1: (margin, margin)}
+        widths: dict[int, tuple[Dim, Dim]] = {-1: (margin, margin)}
         x = pad(x, widths) if pad_mode == "constant" else pad_edges(x, widths, pad_mode)
         if not center:  # a zero of the window lies over this last sample
             x = pad(x, {-1: (0, (n_fft - win_length) % 2)})
@@ -122,6 +123,7 @@ def istft(
     """`onesided` does not matter: a real signal needs only the first half of the spectrum."""
     hop, window = hop_length or n_fft // 4, _full_window(window, win_length or n_fft, n_fft)
     spectrum = as_wide_as_result(spectrum).mT
+    pieces: Numeric
     if return_complex:
         pieces = fourier.backward(spectrum, -1)
     else:

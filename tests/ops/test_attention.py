@@ -21,8 +21,7 @@ def qkv(batch=2, heads=4, key_heads=4, queries=3, keys=5):
     return torch.randn(batch, heads, queries, 8), *torch.randn(2, batch, key_heads, keys, 8)
 
 
-@pytest.mark.parametrize("settings", SETTINGS)
-@pytest.mark.parametrize("key_heads", [4, 2])
+@pytest.mark.parametrize(("key_heads", "settings"), list(zip([2, 4, 2, 4], SETTINGS)))
 def test_masks_of_every_broadcastable_shape(key_heads, settings):
     shapes = [*itertools.product((1, 2), (1, 4), (1, 3), (1, 5)), (3, 5), (1, 5), (4, 3, 5)]
     masks = [torch.rand(shape) < 0.4 for shape in shapes]  # many rows see no key

@@ -87,7 +87,8 @@ def _recurrent(op_type: str, x: Tensor, *inputs: Tensor | None, **options: Any) 
     steps, batch, _ = x.shape
     weights, states, peepholes = inputs[:4], inputs[4:6], inputs[6:]
     filler = 0 if isinstance(batch, int) and batch else size_max(1 - batch, 0)
-    x, *padded = (None if t is None else pad(t, {1: (0, filler)}) for t in (x, *states))
+    x = pad(x, {1: (0, filler)})
+    padded = [None if state is None else pad(state, {1: (0, filler)}) for state in states]
     directions, width = 1 + (options.get("direction") == "bidirectional"), options["hidden_size"]
     outputs = 3 if op_type == "LSTM" else 2
     shape = [steps, directions, batch + filler, width]

@@ -24,6 +24,7 @@ import onnx_ir as ir
 import torch
 
 import onnxscript_ops
+from benchmarks.cases import models
 from onnxscript_ops.verify import Report, verify
 
 EXPORTERS: dict[str, Any] = {"ours": onnxscript_ops.export, "stock": torch.onnx.export}
@@ -44,8 +45,6 @@ MISTAKEN_FOR = {
 
 
 def cases() -> dict[str, Callable[[], Any]]:
-    from benchmarks.cases import models
-
     return {n.removeprefix("case_"): f for n, f in vars(models).items() if n.startswith("case_")}
 
 
@@ -128,7 +127,8 @@ def speed(options: argparse.Namespace) -> bool:
             rows.append((exporting, checking, finding))
         exporting, checking, finding = map(statistics.median, zip(*rows))
         print(
-            f"{name}: export {exporting:.2f} s, sound {checking:.2f} s ({checking / exporting:.1f}x),"
+            f"{name}: export {exporting:.2f} s,"
+            f" sound {checking:.2f} s ({checking / exporting:.1f}x),"
             f" with a fault {finding:.2f} s ({finding / exporting:.1f}x)"
         )
         passed &= checking < 3 * exporting and finding < 20 * exporting

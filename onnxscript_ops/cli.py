@@ -27,6 +27,10 @@ from onnxscript_ops.verify import (
 from onnxscript_ops.verify.errors import one_line
 
 AGREES, DIFFERS, COULD_NOT_RUN, INTERRUPTED = 0, 1, 2, 130
+_PROGRAM: dict[str, Any] = {
+    "metavar": "model.pt2",
+    "help": "from torch.export.save; load only one you trust",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -196,19 +200,18 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--traceback", action="store_true", help="show where an error arose")
         return sub
 
-    program = {"metavar": "model.pt2", "help": "from torch.export.save; load only one you trust"}
-    _add_export(command(_export, "write a program as ONNX"), program)
-    _add_verify(command(_verify, "check an export against PyTorch"), program)
+    _add_export(command(_export, "write a program as ONNX"))
+    _add_verify(command(_verify, "check an export against PyTorch"))
     _add_compare(command(_compare, "check an ONNX file on one runtime against another"))
     ops = command(_ops, "list what is supported, or what a program needs that is not")
-    ops.add_argument("program", nargs="?", **program)
+    ops.add_argument("program", nargs="?", **_PROGRAM)
     _add_target(ops)
     return parser
 
 
-def _add_export(parser: argparse.ArgumentParser, program: dict[str, Any]) -> None:
+def _add_export(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("program", **program)
+    add("program", **_PROGRAM)
     add("-o", "--output", required=True, metavar="model.onnx")
     _add_target(parser)
     add("--input-names", nargs="+", metavar="NAME")
@@ -233,9 +236,9 @@ def _add_export(parser: argparse.ArgumentParser, program: dict[str, Any]) -> Non
     _add_progress(parser)
 
 
-def _add_verify(parser: argparse.ArgumentParser, program: dict[str, Any]) -> None:
+def _add_verify(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("program", **program)
+    add("program", **_PROGRAM)
     add("model", nargs="?", metavar="model.onnx", help="default: export the program now")
     add("--inputs", metavar="FILE", help=".npz, .npy or .pt; default: the program's examples")
     add("--no-other-sizes", dest="other_sizes", action="store_false", help="try only these inputs")

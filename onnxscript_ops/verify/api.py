@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -121,8 +119,7 @@ def compare(
     settings = Settings(Tolerance(rtol, atol), thorough, threads, timeout, progress)
     if inputs is not None and sizes:
         raise InputError("Sizes are for generated inputs: give either inputs or sizes.")
-    is_file = isinstance(model, (str, os.PathLike))
-    graph = Graph(files.read_model(model) if is_file else copy.deepcopy(model))  # type: ignore[arg-type]
+    graph = Graph(files.own_copy(model))
     fed = (
         feeds.generate(graph, seed, sizes or {}) if inputs is None else feeds.checked(graph, inputs)
     )

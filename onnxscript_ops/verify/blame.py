@@ -71,7 +71,7 @@ def assign(fault: Fault, probe: Probe, witnesses: Witnesses) -> Verdict:
         difference = probe.test(piece, optimize=False, runtime=witness)
         if difference is None:
             return _fewer_nodes(_without_optimizer(fault, probe, witness))
-        if difference.symptom in ("values", "shape", "dtype"):
+        if difference.gave_results:
             wrong_too.append(witness.platform.product)
     if _right_when_exposed(fault, probe):
         return Verdict("optimizer", _ALWAYS_ON, piece, probe)

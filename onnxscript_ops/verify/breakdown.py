@@ -7,9 +7,9 @@ import bisect
 from onnxscript_ops import runtimes
 from onnxscript_ops.verify.blame import Verdict
 from onnxscript_ops.verify.difference import Difference
-from onnxscript_ops.verify.graph import Piece
 from onnxscript_ops.verify.inquiry import Settings, describe_inputs, make_culprit
 from onnxscript_ops.verify.probe import Probe
+from onnxscript_ops.verify.provenance import Origin
 from onnxscript_ops.verify.reference import RuntimeReference
 from onnxscript_ops.verify.report import Report, Run
 from onnxscript_ops.verify.search import Fault
@@ -36,19 +36,25 @@ def locate(
         except runtimes.RuntimeFailure:
             return True
 
-    sound = bisect.bisect_left(range(len(order)), True, key=breaks_down) - 1
+    # Exposing values can cure it. Then no beginning breaks down, and all the nodes are listed.
+    length = bisect.bisect_left(range(len(order) + 1), True, key=breaks_down)
+    sound = length - 1 if length <= len(order) else 0
     before = beginning(sound)
     if sound == 0:
         before.values = feeds
-    last = graph.nodes[order[sound]]
-    piece: Piece = graph.cone([name for name in last.output if name], before.values)
+    piece, origin = graph.cone(reference.outputs), Origin("the whole model")
+    if length <= len(order):
+        piece = graph.cone(
+            [name for name in graph.nodes[order[sound]].output if name], before.values
+        )
+        origin = reference.origin(order[sound])
     probe = Probe(before, runtime, settings.tolerance, settings.threads)
     difference, inputs = Difference.of_failure(failure), describe_inputs(feeds)
-    evidence = f"The nodes before it run on {reference.name}."
+    evidence = f"It breaks down on {reference.name}, where all that comes before it runs."
     way_out = "Send the runtime's maintainers a reproducer."
     if isinstance(failure, runtimes.HangError):
         way_out = "If the node is only slow, raise the timeout. " + way_out
-    fault = Fault((piece,), piece, difference, reference.origin(order[sound]))
+    fault = Fault((piece,), piece, difference, origin)
     verdict = Verdict("kernel", evidence, piece, probe)
     report.ok, report.reference = False, reference.name
     report.runs = [Run(inputs, dict.fromkeys(reference.outputs, difference))]

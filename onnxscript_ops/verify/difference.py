@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import re
 
 import torch
 
@@ -21,6 +22,8 @@ _BITS = {
     torch.float16: torch.int16,
     torch.bfloat16: torch.int16,
 }
+# Says nothing, and names a temporary file.
+_PREAMBLE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:")
 _SYMPTOMS = {
     runtimes.LoadError: ("load", "does not load"),
     runtimes.RunError: ("run", "does not run"),
@@ -67,6 +70,10 @@ class Difference:
     def agrees(self) -> bool:
         return not self.symptom
 
+    @property
+    def gave_results(self) -> bool:
+        return self.symptom in ("", "values", "shape", "dtype")
+
     @classmethod
     def total(cls, symptom: str, detail: str) -> Difference:
         """There is nothing to measure element by element."""
@@ -75,7 +82,7 @@ class Difference:
     @classmethod
     def of_failure(cls, failure: runtimes.RuntimeFailure) -> Difference:
         symptom, words = _SYMPTOMS[type(failure)]
-        return cls.total(symptom, f"{words}: {failure}")
+        return cls.total(symptom, f"{words}: {_PREAMBLE.sub('', str(failure))}")
 
 
 def worst(differences: list[Difference]) -> Difference:

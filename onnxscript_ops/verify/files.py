@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
 import pathlib
 import tempfile
@@ -15,6 +16,16 @@ from onnxscript_ops.verify.errors import InputError, one_line
 from onnxscript_ops.verify.graph import all_tensors
 
 Path = str | os.PathLike[str]
+
+
+def own_copy(model: onnx.ModelProto | Path) -> onnx.ModelProto:
+    if isinstance(model, (str, os.PathLike)):
+        return read_model(model)
+    if not isinstance(model, onnx.ModelProto):
+        raise InputError(f"The model must be a path or a ModelProto, not {type(model).__name__}.")
+    if any(onnx.external_data_helper.uses_external_data(t) for _, t in all_tensors(model)):
+        raise InputError("The model's external data is not loaded: pass the file's path instead.")
+    return copy.deepcopy(model)
 
 
 def read_model(path: Path) -> onnx.ModelProto:

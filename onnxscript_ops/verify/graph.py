@@ -40,14 +40,15 @@ class Graph:
         self.folder = pathlib.Path(tempfile.mkdtemp(prefix="onnxscript-ops-"))
         weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
         self.path = self.folder / "model.onnx"
+        weights = f"{self.folder.name}.data"  # onnx refuses a name that the working folder has
         if isinstance(model, ir.Model):
-            ir.save(model, self.path, external_data="weights", size_threshold_bytes=_SMALL)
+            ir.save(model, self.path, external_data=weights, size_threshold_bytes=_SMALL)
         else:
             onnx.save(
                 model,
                 self.path,
                 save_as_external_data=True,
-                location="weights",
+                location=weights,
                 size_threshold=_SMALL,
             )
         self.proto = onnx.load(self.path, load_external_data=False)

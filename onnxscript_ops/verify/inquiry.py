@@ -12,14 +12,13 @@ import onnx
 import tqdm
 
 from onnxscript_ops import runtimes
-from onnxscript_ops.verify import advice, blame
+from onnxscript_ops.verify import advice, blame, whole_file
 from onnxscript_ops.verify.difference import (
     Difference,
     Tolerance,
     describe,
     measure,
     measure_form,
-    worst,
 )
 from onnxscript_ops.verify.errors import InputError, one_line
 from onnxscript_ops.verify.graph import Graph, Piece, Values
@@ -99,8 +98,8 @@ class Inquiry(contextlib.ExitStack):
             return
         search = Search(probe, self._progress)
         faults = search.faults(harmless_too=self.settings.thorough)
-        if not (faults or run.agrees or search.rounding):
-            faults = self._only_in_the_whole(probe, search, run)
+        if not (faults or run.agrees or run.error.relative <= 2 * search.rounding):
+            faults = whole_file.faults(probe, list(run.outputs.values()))
         first = not self._found
         for fault in faults:
             if not any(_overlap(fault, known) for known, _ in self._found):
@@ -122,8 +121,8 @@ class Inquiry(contextlib.ExitStack):
 
     def _drifts_alike(self, run: Run) -> bool:
         """No further off than at another size, where that was shown to be rounding."""
-        drift, error = self.report.drift, worst(list(run.outputs.values()))
-        return drift is not None and error.relative <= 2 * drift.error.relative < 0.01
+        drift = self.report.drift
+        return drift is not None and run.error.relative <= 2 * drift.error.relative < 0.01
 
     def _deployed(self, graph: Graph, feeds: Values, outputs: Sequence[str]) -> Outcome:
         if self._session is None:
@@ -173,51 +172,21 @@ class Inquiry(contextlib.ExitStack):
             names = ", ".join(back[:5]) + ", ..." * (len(back) > 5)
             self.note(f"{provider} handed {len(back)} of its nodes back to the CPU: {names}.")
 
-    def _only_in_the_whole(self, probe: Probe, search: Search, run: Run) -> list[Fault]:
-        """The file disagrees, although its nodes in a graph of our making do not."""
-        whole = probe.graph.cone(probe.reference.outputs)
-        difference = probe.fault(whole, list(run.outputs.values()))
-        return [Fault((), whole, difference, Origin("the whole model"))] if difference else []
-
     def _culprit(self, fault: Fault, probe: Probe, run: Run) -> Culprit:
         self._progress.set_description("whose fault it is")
-        if not fault.steps:
-            return self._whole_model_culprit(fault, probe, run)
-        verdict = blame.assign(fault, probe, self._witnesses)
+        ops = probe.reference.origins(fault.piece) if fault.steps else []
+        if fault.whole_file:
+            verdict, way_out = whole_file.assign(fault, probe)
+        else:
+            verdict = blame.assign(fault, probe, self._witnesses)
+            way_out = advice.advise(verdict, fault.difference.symptom)
+            fault = dataclasses.replace(fault, piece=verdict.piece)
         evidence = verdict.evidence
         if run is not self.report.runs[0]:
             evidence += " It is right at the given sizes, so one of them may be baked in."
         return make_culprit(
-            probe,
-            dataclasses.replace(fault, piece=verdict.piece),
-            verdict.blame,
-            run.inputs,
-            evidence,
-            advice.advise(verdict, fault.difference.symptom),
-            verdict,
-            probe.reference.origins(fault.piece),
+            probe, fault, verdict.blame, run.inputs, evidence, way_out, verdict, ops
         )
-
-    def _whole_model_culprit(self, fault: Fault, probe: Probe, run: Run) -> Culprit:
-        graph, reference = probe.graph, probe.reference
-        unused = [name for name in graph.inputs if name not in fault.piece.inputs]
-        evidence = "Its nodes agree in a graph without unused parts and declared shapes."
-        try:
-            session = self.runtime.load(graph.path, optimize=False, threads=probe.threads)
-            outcome: Outcome = session.run(reference.feeds)
-        except runtimes.RuntimeFailure as failure:
-            outcome = failure
-        difference = worst(probe.differences(fault.piece, outcome))
-        if difference.agrees:
-            whose, evidence = "optimizer", evidence + " It is right with the graph optimizer off."
-        else:
-            refused = difference.symptom in ("load", "run")
-            whose = "translation" if refused and not unused else "kernel"
-        way_out = "Check the shapes that the file declares, and its nodes that no output needs."
-        if unused:
-            way_out = f"Remove the inputs that nothing reads: {', '.join(unused)}."
-        verdict = blame.Verdict(whose, evidence, fault.piece, probe, whole_file=True)
-        return make_culprit(probe, fault, whose, run.inputs, evidence, way_out, verdict, [])
 
 
 def make_culprit(
@@ -250,7 +219,8 @@ def describe_inputs(feeds: Values) -> str:
 
 
 def _overlap(fault: Fault, other: Fault) -> bool:
-    return not set(fault.piece.outputs).isdisjoint(other.piece.outputs)
+    same_operator = bool(fault.origin.fx_node) and fault.origin == other.origin
+    return same_operator or not set(fault.piece.outputs).isdisjoint(other.piece.outputs)
 
 
 def _step_origin(probe: Probe, step: Piece) -> Origin:
@@ -291,7 +261,7 @@ def _amplifier(search: Search, trace: list[Point], run: Run) -> Culprit:
         return max(error[name] for name in step.outputs) / before
 
     step = max(probe.steps, key=growth)
-    fault = Fault((step,), step, worst(list(run.outputs.values())), _step_origin(probe, step))
+    fault = Fault((step,), step, run.error, _step_origin(probe, step))
     evidence = (
         "Every operator is right on its own, and the reference moves about as far when only "
         "the last bits of its values change."

@@ -11,7 +11,7 @@ import torch
 
 from onnxscript_ops import runtimes
 from onnxscript_ops.verify.difference import Difference, Tolerance, measure, measure_form, worst
-from onnxscript_ops.verify.graph import Piece
+from onnxscript_ops.verify.graph import Piece, Values
 from onnxscript_ops.verify.reference import Reference
 
 Outcome = list[torch.Tensor] | runtimes.RuntimeFailure
@@ -75,13 +75,17 @@ class Probe:
     ) -> Iterator[Outcome]:
         """Many pieces share a session. One that fails is singled out by halving."""
         batch: list[Piece] = []
-        size = 0
+        size, values = 0, self.reference.values
         for position, piece in enumerate(pieces, 1):
             batch.append(piece)
-            size += sum(self.reference.values[name].nbytes for name in piece.outputs)
+            size += sum(values[name].nbytes for name in piece.outputs)
             if size > _BATCH_BYTES or position == len(pieces):
-                yield from self._run_together(batch, optimize, runtime or self.runtime)
+                yield from self._run_together(batch, optimize, runtime or self.runtime, values)
                 batch, size = [], 0
+
+    def run_alone(self, piece: Piece, values: Values) -> Outcome:
+        """Unoptimized, on other values than the reference's."""
+        return next(self._run_together([piece], False, self.runtime, values))
 
     def differences(self, piece: Piece, outcome: Outcome) -> list[Difference]:
         """One for each of the piece's outputs."""
@@ -120,17 +124,16 @@ class Probe:
         return self.fault(piece, self.differences(piece, outcome))
 
     def _run_together(
-        self, pieces: Sequence[Piece], optimize: bool, runtime: runtimes.Runtime
+        self, pieces: Sequence[Piece], optimize: bool, runtime: runtimes.Runtime, values: Values
     ) -> Iterator[Outcome]:
-        values = self.reference.values
         path = self.graph.save(self.graph.model(pieces, values))
         feeds = {name: values[name] for piece in pieces for name in piece.inputs}
         try:
             results = runtime.load(path, optimize=optimize, threads=self.threads).run(feeds)
         except runtimes.RuntimeFailure as failure:
             if half := len(pieces) // 2:
-                yield from self._run_together(pieces[:half], optimize, runtime)
-                yield from self._run_together(pieces[half:], optimize, runtime)
+                yield from self._run_together(pieces[:half], optimize, runtime, values)
+                yield from self._run_together(pieces[half:], optimize, runtime, values)
             else:
                 yield failure
             return

@@ -7,7 +7,7 @@ import dataclasses
 import operator
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import onnx
 import torch
@@ -54,7 +54,7 @@ def of_onnx_node(node: onnx.NodeProto) -> Origin | None:
 
 def of_fx_node(node: torch.fx.Node) -> Origin:
     while node.target is operator.getitem:
-        source, item = node.args
+        source, item = cast(tuple[Any, int], node.args)
         node = source.args[item] if source.target is regions.results_of_region else source
     scopes = list((node.meta.get("nn_module_stack") or {}).values())
     named = isinstance(node.target, str) or hasattr(node.target, "overloadpacket")

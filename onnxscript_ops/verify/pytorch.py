@@ -131,6 +131,11 @@ class TorchReference(Reference):
         calls = [node for node in self.calls(piece) if node.op == "call_function"]
         return [provenance.of_fx_node(n) for n in calls if n.target is not results_of_region]
 
+    def result_of(self, origin: Origin) -> torch.Tensor | None:
+        node = self.replay.nodes.get(origin.fx_node)
+        result = None if node is None else self.recorded.get(node)
+        return result.detach().cpu() if isinstance(result, torch.Tensor) else None
+
     def _check_same_input(self, name: str, traced: Any) -> None:
         """A size that only the program has dynamic is left for the run to find: that is a fault."""
         declared, fed = self.graph.declared[name].tensor_type, self.feeds[name]

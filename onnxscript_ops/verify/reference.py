@@ -51,6 +51,10 @@ class Reference(abc.ABC):
         """All the operators that the piece stands for."""
         return [self.origin(index) for index in piece.nodes]
 
+    def result_of(self, origin: Origin) -> torch.Tensor | None:
+        """The operator's result, where the reference knows operators beyond the graph's values."""
+        return None
+
     def _drops_out(self, node: onnx.NodeProto) -> bool:
         if node.op_type != "Dropout" or len(node.input) < 3 or not node.input[2]:
             return False

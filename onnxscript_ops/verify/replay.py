@@ -37,7 +37,8 @@ class Replay:
                 self.stored[node] = stored.get(spec.target)  # type: ignore[arg-type]
             if spec.kind == InputKind.PARAMETER:
                 self._parameters.add(node)
-        results = zip(self.graph.output_node().args[0], signature.output_specs)
+        returned: Any = self.graph.output_node().args[0]
+        results = zip(returned, signature.output_specs)
         self.outputs = [node for node, spec in results if spec.kind == OutputKind.USER_OUTPUT]
         self.random: set[Node] = set()  # known after a run
         graphs = [m.graph for m in program.graph_module.modules() if hasattr(m, "graph")]

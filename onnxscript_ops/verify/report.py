@@ -14,7 +14,7 @@ from typing import Any
 
 from onnxscript_ops.verify import files, page, reproducer
 from onnxscript_ops.verify.blame import Verdict
-from onnxscript_ops.verify.difference import Difference
+from onnxscript_ops.verify.difference import Difference, worst
 
 BLAME = {
     "translation": "the translation",
@@ -23,7 +23,6 @@ BLAME = {
     "rounding": "rounding, which the model amplifies",
 }
 _SHOWN = 10  # culprits and outputs in the terminal
-_PRIVATE: dict[str, Any] = {"default": None, "repr": False, "compare": False}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +49,7 @@ class Culprit:
     inputs: str  # the model's inputs, as dtype and shape
     evidence: str
     advice: str
-    _verdict: Verdict | None = dataclasses.field(**_PRIVATE)
+    _verdict: Verdict | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def facts(self) -> list[tuple[str, str]]:
         nodes = ", ".join(map(str, self.nodes[:8]))
@@ -75,8 +74,12 @@ class Run:
     outputs: dict[str, Difference]
 
     @property
+    def error(self) -> Difference:
+        return worst(list(self.outputs.values()))
+
+    @property
     def agrees(self) -> bool:
-        return all(difference.agrees for difference in self.outputs.values())
+        return self.error.agrees
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,7 +104,9 @@ class Report:
     handed_back: list[str] = dataclasses.field(default_factory=list)  # nodes that ran on the CPU
     notes: list[str] = dataclasses.field(default_factory=list)
     trace: list[Point] = dataclasses.field(default_factory=list)  # once operators were checked
-    _tracer: Callable[[], list[Point]] | None = dataclasses.field(**_PRIVATE)
+    _tracer: Callable[[], list[Point]] | None = dataclasses.field(
+        default=None, repr=False, compare=False
+    )
 
     def __bool__(self) -> bool:
         """So that `assert verify(...)` means what it says."""
@@ -118,14 +123,7 @@ class Report:
     def __str__(self) -> str:
         lines = [f"{self.headline}. {self.runtime} against {self.reference}."]
         for run in self.runs:
-            outputs = sorted(run.outputs.items(), key=lambda o: (o[1].agrees, -o[1].relative))
-            differing = sum(not difference.agrees for _, difference in outputs)
-            shown = outputs[: min(max(differing, 1), 3)]
-            lines += ["", *_wrap("", f"On {run.inputs}:")]
-            for name, difference in shown:
-                lines += _wrap(f"  {name[:40]}: ", difference.detail)
-            if rest := len(outputs) - len(shown):
-                lines.append(f"  {rest} more outputs, of which {max(differing - 3, 0)} differ")
+            lines += ["", *_wrap("", f"On {run.inputs}:"), *_outputs(run)]
         numbered = [(f"{n}. ", culprit) for n, culprit in enumerate(self.culprits[:_SHOWN], 1)]
         for label, culprit in numbered + [("Grows most at ", d) for d in [self.drift] if d]:
             lines += ["", label + culprit.op]
@@ -160,6 +158,19 @@ class Report:
         if not 0 <= culprit < len(self.culprits):
             raise IndexError(f"There is no culprit {culprit}: the report has {len(self.culprits)}.")
         return reproducer.write(self.culprits[culprit], pathlib.Path(folder), weights)
+
+
+def _outputs(run: Run) -> list[str]:
+    """Those that differ most, or the closest call."""
+    if not run.error.gave_results:
+        return _wrap("  ", textwrap.shorten(f"the model {run.error.detail}", 180))
+    outputs = sorted(run.outputs.items(), key=lambda o: (o[1].agrees, -o[1].relative))
+    differing = sum(not difference.agrees for _, difference in outputs)
+    shown = outputs[: min(max(differing, 1), 3)]
+    lines = [line for name, d in shown for line in _wrap(f"  {name[:40]}: ", d.detail)]
+    if rest := len(outputs) - len(shown):
+        lines.append(f"  other outputs: {rest}, differing: {max(differing - 3, 0)}")
+    return lines
 
 
 def _wrap(label: str, text: str) -> list[str]:

@@ -45,7 +45,8 @@ def write(culprit: Culprit, folder: pathlib.Path, weights: bool) -> pathlib.Path
     stand_ins = None if weights else StandIns(verdict, model, feeds)
     onnx.external_data_helper.load_external_data_for_model(model, str(probe.graph.folder))
     if stand_ins:
-        expected = _expected_anew(verdict, stand_ins, model, feeds) if expected else []
+        gives_results = culprit.error.gave_results
+        expected = _expected_anew(verdict, stand_ins, model, feeds) if gives_results else []
         if not _disagrees(verdict, model, feeds, expected):
             raise _needs_weights("The fault does not show with random weights")
     _declare_outputs(model, verdict, expected)
@@ -141,7 +142,8 @@ def _anonymize(model: onnx.ModelProto, feeds: Tensors) -> Tensors:
         node.name = f"{node.op_type}_{position}"
     graphs = [graph, *(body for node in nodes for body in subgraphs(node))]
     declared = [value for g in graphs for value in (*g.input, *g.output, *g.value_info)]
-    for part in (model, *graphs, *nodes, *declared, *(tensor for _, tensor in all_tensors(model))):
+    parts: list[Any] = [model, *graphs, *nodes, *declared, *(t for _, t in all_tensors(model))]
+    for part in parts:
         part.ClearField("doc_string")
         part.ClearField("metadata_props")
     return {names[name]: tensor for name, tensor in feeds.items()}

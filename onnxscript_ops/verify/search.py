@@ -9,15 +9,19 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Iterator, Sequence
 
 import tqdm
 
+from onnxscript_ops.verify.attribution import origin_of_fault
 from onnxscript_ops.verify.difference import Difference, worst
 from onnxscript_ops.verify.graph import Piece
 from onnxscript_ops.verify.probe import Probe
 from onnxscript_ops.verify.provenance import Origin
 
+# Operators with several right results: the signs of factors, the order of ties.
+_CHOOSING = re.compile(r"svd|eig|_qr|sort|topk|kthvalue|median|\.mode\.", re.IGNORECASE)
 _FIRST_WIDTH = 4
 _SHRINK_BUDGET = 150  # sessions for one fault; the piece that is left still disagrees
 
@@ -28,20 +32,23 @@ class Fault:
     piece: Piece
     difference: Difference
     origin: Origin
+    whole_file: bool = False  # it shows only in the file as it is, and in no piece
 
 
 class Search:
     def __init__(self, probe: Probe, progress: tqdm.tqdm) -> None:
         self.probe, self._progress = probe, progress
         self.own_error: dict[Piece, Difference] = {}  # of each step, after `scan`
-        self.rounding = False  # whether what no fault explains was shown to be rounding
+        self.rounding = 0.0  # the relative error of what is left, once shown to be only rounding
         self._remaining = [s for s in probe.steps if not probe.reference.is_random(s)]
 
     def faults(self, harmless_too: bool = True) -> list[Fault]:
         found = self.scan()
-        slight = [] if harmless_too else [fault for fault in found if self._is_slight(fault)]
-        if slight and self._harmless([step for fault in slight for step in fault.steps]):
-            return [fault for fault in found if fault not in slight]
+        doubtful = [
+            f for f in found if _is_a_choice(f) or (self._is_slight(f) and not harmless_too)
+        ]
+        if doubtful and self._harmless([step for fault in doubtful for step in fault.steps]):
+            return [fault for fault in found if fault not in doubtful]
         while self._remaining and (more := self._among_several()):
             found += more
         return sorted(found, key=lambda fault: fault.piece.nodes[-1:])
@@ -68,8 +75,16 @@ class Search:
 
     def _harmless(self, steps: list[Piece]) -> bool:
         """Whether the rest of the graph agrees, up to rounding, with these steps left in."""
-        self.rounding = self.probe.test(self.probe.join(self._remaining + steps), True) is None
-        return self.rounding
+        rest = self.probe.join(self._remaining + steps)
+        (outcome,) = self.probe.run([rest], optimize=True)
+        return self._beyond_rounding(rest, self.probe.differences(rest, outcome)) is None
+
+    def _beyond_rounding(self, rest: Piece, differences: list[Difference]) -> Difference | None:
+        self._stage("sensitivity to rounding", 1)
+        difference = self.probe.fault(rest, differences)
+        if difference is None:
+            self.rounding = worst(differences).relative
+        return difference
 
     def _among_several(self) -> list[Fault]:
         probe, rest = self.probe, self.probe.join(self._remaining)
@@ -81,10 +96,8 @@ class Search:
         # Narrow windows come before the test for rounding, which is coarse on a whole model.
         if found := self._in_windows(_FIRST_WIDTH):
             return found
-        self._stage("sensitivity to rounding", 1)
-        difference = probe.fault(rest, differences)
+        difference = self._beyond_rounding(rest, differences)
         if difference is None:
-            self.rounding = True
             return []
         width = _FIRST_WIDTH
         while (width := 4 * width) < len(self._remaining):
@@ -132,7 +145,9 @@ class Search:
         self._remaining = [step for step in self._remaining if step not in steps]
         first = next((step for step in steps if step.nodes), None)
         reference = self.probe.reference
-        if first is not None:
+        if first is not None and len(steps) == 1:
+            origin = origin_of_fault(self.probe, first)
+        elif first is not None:
             origin = reference.origin(first.nodes[-1])
         else:  # a folded constant, or an input that is handed straight on
             origin = [Origin("Identity"), *reference.origins(piece)][-1]
@@ -141,23 +156,27 @@ class Search:
     def _independent(self, faults: list[Fault]) -> list[Fault]:
         """One fault can spoil several steps: the results of one operator, or the readers of a
         value that the reference does not know, and that no sound step reads."""
-        probe = self.probe
+        reference = self.probe.reference
         spoilt = {fault.piece for fault in faults}
-        cleared = {index for step in probe.steps if step not in spoilt for index in step.nodes}
+        cleared = {index for step in self.probe.steps if step not in spoilt for index in step.nodes}
         own = {fault.origin for fault in faults}
+
+        def common_cause(fault: Fault, other: Fault) -> Origin | None:
+            if fault.origin.fx_node and fault.origin == other.origin:
+                return fault.origin
+            shared = sorted(set(fault.piece.nodes) & set(other.piece.nodes) - cleared)
+            computed = [i for i in shared if self.probe.graph.nodes[i].op_type != "Constant"]
+            origins = [origin for origin in map(reference.origin, computed) if origin not in own]
+            # Where the reference has the result, `origin_of_fault` has tried it already.
+            untried = [origin for origin in origins if reference.result_of(origin) is None]
+            return untried[-1] if untried and fault.difference.gave_results else None
+
         kept: list[Fault] = []
         for fault in faults:
-            if fault.origin.fx_node and any(fault.origin == other.origin for other in kept):
-                continue
             for position, other in enumerate(kept):
-                shared = [
-                    origin
-                    for index in sorted(set(fault.piece.nodes) & set(other.piece.nodes) - cleared)
-                    if probe.graph.nodes[index].op_type != "Constant"
-                    and (origin := probe.reference.origin(index)) not in own
-                ]
-                if shared:
-                    kept[position] = dataclasses.replace(other, origin=shared[-1])
+                if cause := common_cause(fault, other):
+                    steps = other.steps + fault.steps
+                    kept[position] = dataclasses.replace(other, steps=steps, origin=cause)
                     break
             else:
                 kept.append(fault)
@@ -167,3 +186,7 @@ class Search:
         self._progress.set_description(name, refresh=False)
         self._progress.n, self._progress.total = 0, total
         self._progress.update(0)
+
+
+def _is_a_choice(fault: Fault) -> bool:
+    return fault.difference.symptom == "values" and bool(_CHOOSING.search(fault.origin.op))

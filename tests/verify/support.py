@@ -132,7 +132,8 @@ import os, runpy, sys, time, onnxruntime
 class Session(onnxruntime.InferenceSession):
     def __init__(self, model, *args, **kwargs):
         super().__init__(model, *args, **kwargs)
-        self.doomed = b"{op_type}" in (open(model, "rb").read() if isinstance(model, str) else model)
+        data = open(model, "rb").read() if isinstance(model, str) else model
+        self.doomed = b"{op_type}" in data
 
     def run_with_ort_values(self, *args):
         if self.doomed:

@@ -61,6 +61,12 @@ def test_branches_functions_and_sequences_survive_the_cutting(local):
     assert "parts" in report.notes[0]
 
 
+def test_an_optimizer_that_needs_most_of_a_long_graph_is_still_narrowed():
+    pattern = ["Erf", *["Neg"] * 20, "Tanh"]
+    report = compare(chain("Sin", *pattern, "Cos"), runtime=with_wrong_fusion(*pattern))
+    assert found(report) == [(pattern, "optimizer")]
+
+
 def test_random_nodes_are_no_fault(local):
     assert compare(chain("Sin", "RandomNormalLike", "Tanh"), runtime=local, against="reference").ok
 
@@ -90,7 +96,7 @@ def test_a_provider_that_hands_everything_back_is_reported():
     assert len(report.handed_back) == 2 and "every node back to the CPU" in str(report)
 
 
-LOOKUP = parse("""g (int64[batch, length] ids, float[batch, 2] x) => (float[batch, length] y, float z)
+LOOKUP = parse("""g (int64[batch, length] ids, float[batch, 2] x) => (float[?, ?] y, float z)
     <float[3] table = {1, 2, 3}> { y = Gather(table, ids) z = ReduceSum<keepdims = 0>(x) }""")
 
 

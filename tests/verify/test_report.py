@@ -84,7 +84,7 @@ def test_a_sound_models_page_has_a_plot_too(tmp_path):
 
 
 def wrong_linear(export):
-    """A fault of the translation in a node that has weights, at rank 3 so that they are transposed."""
+    """A wrong translation of a node with weights, at rank 3 so that they are transposed."""
     model = Deep(torch.sin, depth=2)
     program = export(model, sample(2, 4, 32))
     graph = list(program.model.graph)

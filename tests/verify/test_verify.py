@@ -61,6 +61,15 @@ def test_a_wrong_kernel_is_narrowed_to_its_node_inside_an_operator():
     assert op_types(report.culprits[0]) == ["Sigmoid"]
 
 
+@pytest.mark.parametrize(
+    "op_type, other, op", [("Sqrt", "Abs", "aten.rsqrt.default"), ("Div", "Mul", "aten.mul.Tensor")]
+)
+def test_operators_that_the_exporter_merged_are_told_apart(local, op_type, other, op):
+    program = ours(Function(lambda x: x * torch.rsqrt(x.exp().mean(1, keepdim=True))))
+    report = verify(mistake(program, op_type, other), runtime=local)
+    assert found(report) == [(op, "translation")]
+
+
 def test_a_wrong_fusion_is_found_beside_a_wrong_translation(export):
     program = mistake(export(Deep(lambda x: x.sin().cos(), depth=4)), "Tanh", "Sigmoid")
     report = verify(program, runtime=with_wrong_fusion("Sin", "Cos"))
@@ -126,6 +135,17 @@ def test_a_slight_inexactness_that_does_no_harm_is_not_listed_beside_a_fault(loc
     program = mistake(stock(model, custom_translation_table=table), "Tanh", "Sigmoid")
     assert [c.op for c in verify(program, runtime=local).culprits] == ["aten.tanh.default"]
     assert len(verify(program, runtime=local, thorough=True).culprits) == 2
+
+
+def test_other_signs_of_singular_vectors_are_no_fault(local):
+    def rebuilt(x):
+        u, s, vh = torch.linalg.svd(x[:, :3], full_matrices=False)
+        return ((u * s) @ vh).tanh()
+
+    program = ours(Function(rebuilt))
+    assert verify(program, runtime=local, thorough=True).ok
+    report = verify(mistake(program, "Tanh", "Sigmoid", which=-1), runtime=local)
+    assert found(report) == [("aten.tanh.default", "translation")]
 
 
 def test_operators_after_a_random_draw_are_still_checked(export, local):
@@ -204,10 +224,32 @@ def test_a_wrong_folded_constant_is_named_and_not_its_readers(local):
 
 
 def test_an_input_size_that_was_declared_static(local):
-    program = stock(Function(torch.sin), dynamic_shapes=BATCH)
+    """Beside amplified rounding, which must not be taken for the reason."""
+    program = stock(Deep(lambda x: torch.sin(30000 * x), depth=2), dynamic_shapes=BATCH)
     program.model.graph.inputs[0].shape = ir.Shape([4, 32])
     (culprit,) = verify(program, runtime=local).culprits
     assert (culprit.op, culprit.error.symptom) == ("the whole model", "run")
+
+
+def test_a_size_that_was_baked_into_a_declared_shape(local):
+    model = Function(lambda x: x.sin().flatten().cos())
+    program = stock(model, dynamic_shapes=BATCH)
+    graph = program.model.graph
+    sine, reshape = (next(n for n in graph if n.op_type == kind) for kind in ("Sin", "Reshape"))
+    sizes = ir.node("Shape", sine.outputs)
+    shape = ir.node("ReduceProd", sizes.outputs)
+    graph.insert_after(sine, [sizes, shape])
+    reshape.replace_input_with(1, shape.outputs[0])
+    assert verify(program, runtime=local).ok
+    sine.outputs[0].shape = ir.Shape([4, 32])
+    (culprit,) = verify(program, runtime=local).culprits
+    assert (culprit.op, culprit.blame) == ("aten.sin.default", "translation")
+    assert "fixes axis 0" in culprit.evidence
+
+
+def test_an_operator_that_the_stock_optimizer_deleted_is_named(local):
+    program = stock(Function(lambda x: (x.relu() + 1e-8).log()))
+    assert found(verify(program, runtime=local)) == [("aten.add.Tensor", "translation")]
 
 
 def test_wrong_arguments_get_one_sentence(local):

@@ -46,6 +46,13 @@ def test_addmm_ignores_nan_at_beta_zero_and_keeps_float64_factors():
     check(function, *torch.randn(2, 3, 3, dtype=torch.float64), rtol=1e-14, atol=1e-14)
 
 
+def test_float16_products_are_scaled_before_they_can_overflow():
+    def function(c, a):
+        return torch.baddbmm(c, a, a, alpha=1 / 64), torch.addmm(c[0], a[0], a[0], alpha=1 / 64)
+
+    check(function, torch.ones(2, 8, 8).half(), torch.full((2, 8, 8), 200.0).half())
+
+
 def test_linear_layers_take_one_or_two_nodes():
     layer, weight = torch.nn.Linear(6, 4), torch.nn.Parameter(torch.randn(6, 4))
 

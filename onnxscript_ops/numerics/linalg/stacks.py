@@ -37,7 +37,6 @@ from onnxscript_ops.graph import (
     reduce_min,
     reduce_sum,
     reshape,
-    squeeze,
     take,
     take_along,
     transpose,
@@ -178,10 +177,16 @@ def transposition(count: Dim, i: Step, j: Tensor) -> Tensor:
     return where(rows == i, j, where(rows == j, i, rows))
 
 
+@partwise
+def _without_last_axis(a: Numeric) -> Numeric:
+    """Not a Reshape, which the stock exporter's optimizer wrongly drops before a MatMul."""
+    return op.Squeeze(a, [3], shape=a.shape[:3])
+
+
 def times(a: Numeric, b: Numeric) -> Numeric:
     """The matrix product. MatMul is slow on many small matrices, and wants the batch first."""
     if a.shape[3] == 1 and b.shape[3] == 1:
-        return unsqueeze(squeeze(a, 3) @ squeeze(b, 3), 3)
+        return unsqueeze(_without_last_axis(a) @ _without_last_axis(b), 3)
     return reduce_sum(unsqueeze(a, 3) * unsqueeze(b, 1), 2)
 
 
@@ -190,7 +195,7 @@ def total(a: Numeric, *axes: int) -> Numeric:
     """The sum, with its axes kept. With the batch first, a product with ones is the faster way."""
     if a.shape[3] != 1 or 0 in a.shape:
         return reduce_sum(a, axes, keepdim=True)
-    a = squeeze(a, 3)
+    a = _without_last_axis(a)
     if COLUMNS in axes:
         a = a @ full([a.shape[COLUMNS], 1], 1, a.dtype)
     if ROWS in axes:
@@ -256,7 +261,8 @@ def repeat(
     The body may return vectors beyond the state. Each becomes row `k` of a matrix, and these
     follow the state in the result.
     """
-    kept, shapes = len(state), []
+    kept = len(state)
+    shapes: list[list[Dim]] = []
 
     def step(number: Step, *state: Numeric) -> list[Numeric]:
         results = body(count - 1 - number if backwards else number, *state)

@@ -13,6 +13,7 @@ from onnxscript_ops.graph import (
     Numeric,
     Tensor,
     arange,
+    constant,
     convert,
     expand,
     isfinite,
@@ -58,11 +59,16 @@ def matrix_power(a: Numeric, n: int) -> Numeric:
 
 def _taylor_series(a: Numeric, terms: int) -> Numeric:
     """Paterson and Stockmeyer's scheme: Horner's rule in a⁴, with cubics as coefficients."""
+
+    def coefficient(degree: int) -> Tensor:
+        """Of full rank: ONNX Runtime is slow to broadcast rank 0 against a last axis of 1."""
+        return constant([[[[1 / math.factorial(degree)]]]], a.dtype.to_real())
+
     square = times(a, a)
     powers = [convert(on_diagonal(a), a.dtype), a, square, times(square, a)]
     fourth, result = times(square, square), None
     for first in reversed(range(0, terms, 4)):
-        parts = [powers[i] * (1 / math.factorial(first + i)) for i in (3, 2, 1, 0)]
+        parts = [powers[i] * coefficient(first + i) for i in (3, 2, 1, 0)]
         result = sum(parts[1:], parts[0] if result is None else times(result, fourth) + parts[0])
     return result
 

@@ -158,8 +158,8 @@ def _attributes(windows: list[Window], groups: int) -> dict[str, Any]:
     return {**sliding.attributes(windows), "group": groups, "kernel_shape": kernel_shape}
 
 
-@implements(aten.conv_tbc.default, compute=RESULT)
-def conv_tbc(x: Tensor, weight: Tensor, bias: Tensor, pad: int) -> Tensor:
+@implements(aten.conv_tbc.default, compute=RESULT, complex=NATIVE)
+def conv_tbc(x: Numeric, weight: Numeric, bias: Numeric, pad: int) -> Numeric:
     y = conv(permute(x, [1, 2, 0]), permute(weight, [2, 1, 0]), bias, [1], [pad], [1], 1)
     return permute(y, [2, 0, 1])
 

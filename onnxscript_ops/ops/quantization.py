@@ -15,6 +15,7 @@ from onnxscript_ops.graph import (
     expand,
     extremes,
     full_like,
+    native,
     op,
     opset,
     reshape,
@@ -66,6 +67,8 @@ class Grid:
     def fits(self, dtype: torch.dtype) -> bool:
         """Whether ONNX's operators can hold it in `dtype`."""
         if _STORAGE.get(dtype, math.inf) > opset() or self.zero.is_float:
+            return False
+        if not native("DequantizeLinear", dtype):
             return False
         known = _contents(self.zero)
         numbers = [self.low, self.high, *([] if known is None else known.flatten().tolist())]
@@ -125,6 +128,7 @@ def _dequantized(q: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
     # DequantizeLinear takes int32, the type of a bias, only with a zero point of 0.
     known = _contents(grid.zero)
     is_bias = q.dtype == torch.int32 and known is not None and not known.any()
+    is_bias = is_bias and native("DequantizeLinear", q.dtype)
     if dtype == torch.float64 or not (is_bias or grid.fits(q.dtype)):
         return grid.values(q.to(wide(dtype)))
     return op.DequantizeLinear(q, *grid.operands(q.dtype), axis=grid.axis, shape=q.shape)
@@ -138,7 +142,8 @@ def _fake_quantized(x: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
     levels = grid.levels(x)
     inside = (levels >= grid.low) & (levels <= grid.high)
     if storage is None or x.dtype == torch.float64:
-        return grid.values(grid.clamped(levels).to(torch.float32)), inside
+        dtype = torch.float32 if grid.axis is None else x.dtype  # as PyTorch's two kernels have it
+        return grid.values(grid.clamped(levels).to(dtype)), inside
     return _dequantized(_quantized(x, grid, storage), grid, x.dtype), inside
 
 
@@ -171,7 +176,7 @@ def fake_quantize_if_enabled(
 ) -> tuple[Tensor, Tensor]:
     y, inside = _fake_quantized(x, Grid.of(x, scale, zero, quant_min, quant_max))
     disabled = reshape(fake_quant_enabled, []) == 0
-    return where(disabled, x.to(y.dtype), y), inside | disabled
+    return where(disabled, x, y.to(x.dtype)), inside | disabled
 
 
 @implements(

@@ -105,7 +105,7 @@ def _repeats(axis: Axis, factor: int | None, offset: float) -> bool:
     """Whether PyTorch's float32 arithmetic just repeats each element, as for most whole factors."""
     if not factor:
         return False
-    numbers = np.arange(axis.count if is_static(axis.count) else _LONGEST_AXIS)
+    numbers = np.arange(axis.count if isinstance(axis.count, int) else _LONGEST_AXIS)
     sources = (numbers + offset).astype(np.float32) * np.float32(1 / factor)
     return bool(np.array_equal(np.floor(sources), numbers // factor))
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from onnxscript_ops.errors import Refusal
 from onnxscript_ops.graph import (
     Dim,
     Tensor,
@@ -49,6 +50,8 @@ def grid_sampler(
 
 @implements(aten.affine_grid_generator.default, compute=WIDE)
 def affine_grid_generator(theta: Tensor, size: Sequence[Dim], align_corners: bool) -> Tensor:
+    if not theta.is_float:
+        raise Refusal("theta", "it holds integers", "cast it to a floating dtype")
     lengths = size[2:]
     rank = len(lengths)
     units = [_units(lengths, axis, align_corners, theta.dtype) for axis in reversed(range(rank))]

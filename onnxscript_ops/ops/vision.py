@@ -7,14 +7,16 @@ from typing import Any, TypeVar
 
 import torch
 
-from onnxscript_ops.errors import Unavailable
 from onnxscript_ops.graph import (
     Dim,
     Tensor,
     arange,
     concat,
+    constant,
+    flatten,
     full,
     isnan,
+    item,
     loop,
     native,
     op,
@@ -29,6 +31,7 @@ from onnxscript_ops.graph import (
 )
 from onnxscript_ops.numerics import sliding
 from onnxscript_ops.numerics.ordering import sort
+from onnxscript_ops.numerics.resampling import TRIANGLE, blend, clamped, neighbours
 from onnxscript_ops.registry import WIDE, implements, when_defined
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -36,7 +39,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def _torchvision(name: str, **options: Any) -> Callable[[F], F]:
     def register(function: F) -> F:
-        when_defined(f"torchvision::{name}")(lambda op: implements(op.default, **options)(function))
+        @when_defined(f"torchvision::{name}")
+        def once_defined(packet: Any) -> None:
+            implements(packet.default, **options)(function)
+
         return function
 
     return register
@@ -97,8 +103,18 @@ def roi_align(
     aligned: bool,
 ) -> Tensor:
     shape = [rois.shape[0], x.shape[1], pooled_height, pooled_width]
-    if aligned and opset() < 16:
-        raise Unavailable("RoiAlign has had aligned=True only since opset 16")
+    if not native("RoiAlign", x.dtype) or (aligned and opset() < 16):
+
+        def align(image: Tensor, box: Tensor) -> list[Tensor]:
+            box = box * spatial_scale - (0.5 if aligned else 0)
+            for axis, count in ((1, pooled_height), (2, pooled_width)):
+                start, extent = box[2 - axis], box[4 - axis] - box[2 - axis]
+                size = (extent if aligned else op.Max(extent, 1)) / count
+                taps = _bin_taps(start, size, count, sampling_ratio, image.shape[axis])
+                image = blend(image, axis, *taps)
+            return [image]
+
+        return reshape(_each_region(x, rois, align)[0], shape)
     mapping = "half_pixel" if aligned else "output_half_pixel"
     return op.RoiAlign(
         x,
@@ -110,6 +126,20 @@ def roi_align(
         coordinate_transformation_mode=mapping if opset() >= 16 else None,
         shape=shape,
     )
+
+
+def _bin_taps(
+    start: Tensor, size: Tensor, count: Dim, sampling_ratio: int, length: Dim
+) -> tuple[Tensor, Tensor]:
+    """Indices and weights that average evenly spread samples in each of `count` bins."""
+    wanted = constant(sampling_ratio, size.dtype) if sampling_ratio > 0 else op.Ceil(size)
+    samples = op.Max(wanted, 1)
+    within = (arange(item(samples.to(torch.int64))).to(size.dtype) + 0.5) * size / samples
+    source = start + arange(count).to(size.dtype)[:, None] * size + within
+    counted = (source >= -1) & (source <= length) & (wanted > 0)
+    index, weights = neighbours(source, TRIANGLE)
+    weights = where(counted[..., None], weights / samples, 0)
+    return flatten(clamped(index.to(torch.int64), length - 1), 1), flatten(weights, 1)
 
 
 @_torchvision("roi_pool", compute=WIDE)

@@ -17,6 +17,7 @@ _KEPT_IN_FLOAT16 = frozenset(
     """Attention AveragePool BatchNormalization Conv ConvTranspose Einsum GRU Gemm GlobalAveragePool
     LSTM MatMul MaxPool RNN Softmax""".split()
 )
+_NO_LAST_VERSION = 99
 
 
 def _rows(file: str) -> Iterator[list[str]]:
@@ -47,6 +48,8 @@ class Kernels:
         self._rows = collections.defaultdict(list)
         for op_type, versions, variable, types in _rows(file):
             first, last = map(int, versions.split())
+            # A kernel with no last version serves its first alone, not the operator's later ones.
+            last = first if last == _NO_LAST_VERSION else last
             self._rows[op_type].append((range(first, last + 1), variable, _dtypes(types)))
         self.runs = functools.cache(self._runs)
 

@@ -96,4 +96,4 @@ def test_unpooling_undoes_pooling_at_any_size():
     def model(x):
         return F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2)
 
-    check(model, torch.randn(2, 3, 8, 6), replay=[(torch.randn(1, 3, 2, 5),)], dynamic=IMAGE)
+    check(model, torch.randn(2, 3, 8, 6), replay=[(torch.randn(1, 3, 2, 10),)], dynamic=IMAGE)

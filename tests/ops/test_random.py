@@ -1,5 +1,6 @@
 """A graph's draws are held against PyTorch's own, by the Kolmogorov-Smirnov distance."""
 
+import onnx_ir as ir
 import onnxruntime
 import pytest
 import torch
@@ -94,10 +95,22 @@ def test_the_runtime_alone_gives_dependent_streams():
     assert dependence(*drawn(three_streams, torch.ones(COUNT), target="onnx")) > FURTHEST
 
 
-def test_streams_are_independent():
-    a, b, c = drawn(three_streams, torch.ones(COUNT))
+@pytest.mark.parametrize("opset", [14, 22, 28])
+def test_streams_are_independent(opset):
+    a, b, c = drawn(three_streams, torch.ones(COUNT), opset_version=opset)
+    assert distance(a, torch.rand(COUNT)) < FURTHEST
     assert dependence(a, b, c) < FURTHEST
     assert torch.corrcoef(torch.stack([a, b, c])).triu(1).abs().max() < 0.05
+
+
+@pytest.mark.parametrize("opset", [20, 22])
+def test_one_number_a_run_is_uniform(opset):
+    program = export(torch.rand_like, torch.ones(1), opset_version=opset)
+    session = onnxruntime.InferenceSession(ir.to_proto(program.model).SerializeToString())
+    feed = {session.get_inputs()[0].name: torch.ones(1).numpy()}
+    numbers = torch.tensor([session.run(None, feed)[0].item() for _ in range(COUNT)])
+    assert distance(numbers, torch.rand(COUNT)) < FURTHEST
+    assert torch.corrcoef(torch.stack([numbers[1:], numbers[:-1]]))[0, 1].abs() < 0.05
 
 
 def test_first_draws_are_not_alike():

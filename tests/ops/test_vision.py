@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-import onnxscript_ops
-from tests.support import DYNAMIC, EXACT, check, export, op_types
+from tests.support import DYNAMIC, EXACT, check, op_types
 
 ops = pytest.importorskip("torchvision.ops")
 
@@ -43,23 +42,18 @@ def test_nms(dtype, threshold):
 
 @FLOATS
 @pytest.mark.parametrize("aligned", [False, True])
-def test_roi_align(dtype, aligned):
+@pytest.mark.parametrize("opset", [14, 20, 22])
+def test_roi_align(dtype, aligned, opset):
     tolerance = 1e-5 if dtype == torch.float32 else 1e-12
     check(
         lambda x, rois: [ops.roi_align(x, rois, (2, 3), 0.7, n, aligned) for n in (-1, 2)],
         *regions(2, 9, 8, 40, dtype),
         replay=[regions(1, 1, 5, 1, dtype), regions(1, 4, 4, 0, dtype)],
         dynamic=FEATURES_AND_REGIONS,
+        opset_version=opset,
         rtol=tolerance,
         atol=tolerance,
     )
-
-
-def test_roi_align_at_an_old_opset():
-    args = regions(2, 9, 8, 5, torch.float32)
-    check(lambda x, rois: ops.roi_align(x, rois, 2), *args, opset_version=14)
-    with pytest.raises(onnxscript_ops.ExportError, match="opset_version=16"):
-        export(lambda x, rois: ops.roi_align(x, rois, 2, aligned=True), *args, opset_version=14)
 
 
 @FLOATS

@@ -14,32 +14,51 @@ from typing import Any
 
 import torch
 
-from onnxscript_ops.graph import Tensor, kernel, op
+from onnxscript_ops.graph import Tensor, constant, full, kernel, op, opset, reduce_sum
 from onnxscript_ops.graph.context import current
 from onnxscript_ops.targets.lowering import way_round
 
 _DTYPES = (torch.float32, torch.float64)
+_LAST_WITH_KERNELS = 21
+_COINS = 32
+
+
+def _raw(like: Tensor) -> Tensor:
+    """Uniform in float64. Where the Random operators have no kernels, Dropout tosses coins."""
+    if opset() <= _LAST_WITH_KERNELS:
+        return kernel("RandomUniformLike", like, dtype=torch.float64, shape=like.shape)
+    tosses = full([*like.shape, _COINS], 1, torch.float32)
+    coins = op.Dropout(tosses, 0.5, True, outputs=2, shape=tosses.shape)[1]
+    coins.shape = tosses.shape
+    # A run's first toss barely depends on its seed, so it counts least.
+    places = constant([2.0 ** (bit - _COINS) for bit in range(_COINS)], torch.float64)
+    return reduce_sum(coins.to(torch.float64) * places, -1)
 
 
 def _scrambled(like: Tensor) -> Tensor:
     # By name, and not by count alone: under the stock exporter each operator has a new builder.
     name = current().origin.get("fx_node", "") + current().fresh_name("/")
     multiplier = 1 << 19 | zlib.crc32(name.encode()) % (1 << 19) | 1
-    spread = kernel("RandomUniformLike", like, dtype=torch.float64, shape=like.shape) * multiplier
+    spread = _raw(like) * multiplier
     fraction = spread - op.Floor(spread)
     if like.dtype == torch.float64:
         return fraction
     return op.Floor(fraction * 2**24).to(like.dtype) * 2.0**-24  # rounding could reach 1
 
 
+def _as_asked(op_type: str, like: Tensor, settings: dict[str, Any]) -> Any:
+    """A user's translation may set a seed or a range."""
+    return kernel(op_type, like, **settings) if opset() <= _LAST_WITH_KERNELS else NotImplemented
+
+
 @way_round("RandomUniformLike", *_DTYPES)
-def independent_uniform(like: Tensor, **settings: Any) -> Tensor:
-    return kernel("RandomUniformLike", like, **settings) if settings else _scrambled(like)
+def independent_uniform(like: Tensor, **settings: Any) -> Any:
+    return _as_asked("RandomUniformLike", like, settings) if settings else _scrambled(like)
 
 
 @way_round("RandomNormalLike", *_DTYPES)
-def independent_normal(like: Tensor, **settings: Any) -> Tensor:
+def independent_normal(like: Tensor, **settings: Any) -> Any:
     """Box and Muller's transform."""
     if settings:
-        return kernel("RandomNormalLike", like, **settings)
+        return _as_asked("RandomNormalLike", like, settings)
     return op.Sqrt(op.Log(1 - _scrambled(like)) * -2) * op.Cos(_scrambled(like) * math.tau)

@@ -60,8 +60,9 @@ def antialiased_vec(make):
 
 @samples(aten.affine_grid_generator.default)
 def affine_grid_generator(make):
-    yield call(make(2, 2, 3), [2, 3, 4, 5], False)
-    yield call(make(2, 3, 4), [2, 1, 3, 1, 2], True)
+    if make.dtype.is_floating_point:  # torch.nn.functional.affine_grid takes nothing else
+        yield call(make(2, 2, 3), [2, 3, 4, 5], False)
+        yield call(make(2, 3, 4), [2, 1, 3, 1, 2], True)
 
 
 def scales(make, count):

@@ -139,7 +139,8 @@ def verdict(architecture: str) -> tuple[str, str]:
     torch.manual_seed(0)
     stage = "not built"
     try:
-        first, second = inputs(architecture, 2, 12), inputs(architecture, 3, 9)
+        batch = 2 if architecture == "llava" else 3  # it loops over its images in Python
+        first, second = inputs(architecture, 2, 12), inputs(architecture, batch, 9)
         model = Positional(shrunk(architecture), list(first))
         axes = [
             {axis: Dim.AUTO for axis in range(x.ndim) if x.shape[axis] != y.shape[axis]}

@@ -10,6 +10,7 @@ import re
 import traceback
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -38,7 +39,9 @@ def as_module(model: Any) -> torch.nn.Module:
         raise TypeError(
             f"model must be an nn.Module or an ExportedProgram, not {type(model).__name__}"
         )
-    return model if isinstance(model, torch.nn.Module) else _Function(model)
+    if isinstance(model, torch.nn.Module):
+        return torch_adapter.uncompiled(model)
+    return _Function(model)
 
 
 @contextlib.contextmanager
@@ -71,6 +74,7 @@ def capture(
 
     with (
         torch_adapter.capturing() as branches,
+        _mode_of_weights(model),
         _plain_tensors_restored(model),
         model.register_forward_hook(_open_dataclasses),
     ):
@@ -85,9 +89,7 @@ def capture(
                 f"torch.export cannot capture the model, at {place}. PyTorch says:\n"
                 f"{type(error).__name__}: {error}"
             ) from error
-    if places := [
-        origin.place(*branch) for branch in sorted(branches) if not _only_checks(*branch)
-    ]:
+    if places := [origin.place(*line) for line in sorted(branches) if _is_worth_a_warning(*line)]:
         warnings.warn(
             f"Python branches on a dynamic size at {', '.join(places)}. The graph holds the branch "
             "that the example took, and may be wrong at sizes that take the other. Use torch.cond, "
@@ -97,10 +99,18 @@ def capture(
     return program
 
 
-def _only_checks(file: str, line: int) -> bool:
-    """Whether the other branch is an error, so that the model has no result there to differ from."""
+def _mode_of_weights(model: torch.nn.Module) -> contextlib.AbstractContextManager[Any]:
+    """Weights that were made in inference mode can be traced only in it."""
+    made_there = any(x.is_inference() and x.requires_grad for x in model.parameters())
+    return torch.inference_mode() if made_there else contextlib.nullcontext()
+
+
+def _is_worth_a_warning(file: str, line: int) -> bool:
+    """It is in the user's own code, and its other branch is a result and not an error."""
+    if "site-packages" in Path(file).parts:
+        return False
     source = "".join(linecache.getlines(file)[line - 1 : line + 8])
-    return bool(re.match(r"\s*assert\b|(?:(?!:\s*(#.*)?\n)[\s\S])*:\s*(#.*\s*)*raise\b", source))
+    return not (re.match(r"\s*assert\b|(?:(?!:\s*(#.*)?\n)[\s\S])*:\s*(#.*\s*)*raise\b", source))
 
 
 def _open_dataclasses(module: torch.nn.Module, args: Any, output: Any) -> Any:
@@ -123,7 +133,7 @@ def _narrowed(shapes: Any, error: Exception) -> Any:
     if torch_adapter.is_constraint_violation(error):
         with contextlib.suppress(Exception):
             refine = torch.export.dynamic_shapes.refine_dynamic_shapes_from_suggested_fixes
-            narrowed = refine(str(error), shapes)
+            narrowed = refine(error.msg, shapes)  # type: ignore[attr-defined]
             pairs = zip(pytree.tree_leaves(shapes), pytree.tree_leaves(narrowed), strict=True)
             if not any(isinstance(old, Dim) and isinstance(new, int) for old, new in pairs):
                 return narrowed
@@ -156,5 +166,13 @@ def _plain_tensors_restored(model: torch.nn.Module) -> Iterator[None]:
         yield
     finally:
         for (x, contents), version in zip(saved, versions):
-            if not x.is_inference() and x._version != version:
+            if x.is_inference():  # it counts no versions
+                if not torch.equal(_bytes(x), _bytes(contents)):
+                    with torch.inference_mode():
+                        x.copy_(contents)
+            elif x._version != version:
                 x.detach().copy_(contents)
+
+
+def _bytes(x: torch.Tensor) -> torch.Tensor:
+    return x.detach().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)

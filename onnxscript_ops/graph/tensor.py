@@ -172,7 +172,6 @@ class Tensor:
     __rtruediv__ = _operator("Div", swap=True)
     __pow__ = _operator("Pow")
     __rpow__ = _operator("Pow", swap=True)
-    __matmul__ = _operator("MatMul")
     __mod__ = _operator("Mod")
     __and__ = __rand__ = _operator("BitwiseAnd", on_bool="And")
     __or__ = __ror__ = _operator("BitwiseOr", on_bool="Or")
@@ -185,6 +184,14 @@ class Tensor:
 
     def __ne__(self, other: Any) -> Any:  # type: ignore[override]
         return ~(self == other)
+
+    def __matmul__(self, other: Any) -> Any:
+        if not isinstance(other, Tensor):
+            return NotImplemented
+        if other.has_shape and other.ndim == 1:
+            # ONNX Runtime fuses a Transpose into the MatMul after it, wrongly if this is a vector.
+            return (self @ other[:, None])[..., 0]
+        return current().emit("MatMul", self, other)
 
     def __floordiv__(self, other: Any) -> Tensor:
         """Integer division that rounds down, as Python's does."""

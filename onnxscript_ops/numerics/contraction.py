@@ -31,7 +31,6 @@ _FEWEST_ROWS_IN_PLACE = 8
 def matmul(a: Numeric, b: Numeric) -> Numeric:
     """`torch.matmul`."""
     if b.ndim == 1:
-        # ONNX Runtime fuses a Transpose into the MatMul after it, wrongly if `b` is a vector.
         return squeeze(matmul(a, unsqueeze(b, 1)), -1)
     if 0 in a.shape or 0 in b.shape:
         batch = broadcast_shape(a.shape[:-2], b.shape[:-2])

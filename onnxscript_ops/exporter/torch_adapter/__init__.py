@@ -16,6 +16,7 @@ from onnxscript_ops.exporter.torch_adapter.fakes import (
     pytree,
     shares_storage,
     trace,
+    writing_to_clones,
 )
 from onnxscript_ops.exporter.torch_adapter.stock import (
     stock_node,
@@ -24,4 +25,8 @@ from onnxscript_ops.exporter.torch_adapter.stock import (
     stock_recording,
     stock_value,
 )
-from onnxscript_ops.exporter.torch_adapter.tracing import capturing, is_constraint_violation
+from onnxscript_ops.exporter.torch_adapter.tracing import (
+    capturing,
+    is_constraint_violation,
+    uncompiled,
+)

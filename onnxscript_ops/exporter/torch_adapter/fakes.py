@@ -12,6 +12,7 @@ import torch
 import torch.fx.experimental._config
 from torch import _decomp
 from torch._dispatch.python import enable_python_dispatcher
+from torch._higher_order_ops import auto_functionalize
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -110,6 +111,26 @@ def decomposition(op: Any) -> Callable[..., Any] | None:
     if is_composite(op):
         return functools.partial(_composite_kernel, op)
     return _decomp.decomposition_table.get(op) or getattr(op, "impl_aten", None)
+
+
+def writing_to_clones(op: Any) -> Callable[..., Any] | None:
+    """What `op` does, if it is the wrapper that `run_decompositions` puts round a writing call."""
+
+    def on_arguments(writer: Any, **kwargs: Any) -> Any:
+        names, _ = auto_functionalize.get_mutable_args(writer)
+        kwargs |= {name: _cloned(kwargs[name]) for name in names}
+        return auto_functionalize.auto_functionalized_dense(writer, (), **kwargs)
+
+    def on_bases(writer: Any, **kwargs: Any) -> Any:
+        kwargs["_all_bases"] = _cloned(kwargs.get("_all_bases", []))
+        return auto_functionalize.auto_functionalized_v2_dense(writer, (), **kwargs)
+
+    # PyTorch's own clones go through `as_strided`, which would turn each write into a scatter.
+    return {"auto_functionalized": on_arguments, "auto_functionalized_v2": on_bases}.get(op.name())
+
+
+def _cloned(tree: Any) -> Any:
+    return pytree.tree_map_only(torch.Tensor, torch.clone, tree)
 
 
 def _composite_kernel(op: Any, *args: Any, **kwargs: Any) -> Any:

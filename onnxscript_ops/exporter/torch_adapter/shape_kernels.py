@@ -44,7 +44,7 @@ def _unique(mode: Any, op: Any, x: Any, dim: int | None, *args: Any, **kwargs: A
 
 
 def _lstsq(mode: Any, op: Any, a: Any, b: Any, rcond: Any = None, *, driver: Any = None) -> Any:
-    """PyTorch has no fake lstsq, since its residuals are empty at a deficient rank. Ours are NaN."""
+    """PyTorch has no fake lstsq, as its residuals are empty at a deficient rank. Ours are NaN."""
     driver = (driver or ("gelsy" if a.device.type == "cpu" else "gels")).lower()
     (*own, m, n), real = a.shape, a.dtype.to_real()
     vectors = b.ndim == 1 or (b.ndim == a.ndim - 1 and b.shape == a.shape[:-1])
@@ -117,6 +117,14 @@ def _squeeze(decomposition: Any, x: torch.Tensor, dim: Any = None) -> torch.Tens
     return decomposition(x) if dim is None else decomposition(x, dim)
 
 
+def _broadcast_first(decomposition: Any, a: Any, b: Any) -> torch.Tensor:
+    """PyTorch's fake xlogy equates a dynamic size with the 1 that is broadcast against it."""
+    if getattr(a, "ndim", 0) and getattr(b, "ndim", 0):
+        a, b = (x.contiguous() for x in torch.broadcast_tensors(a, b))
+    return decomposition(a, b)
+
+
+_XLOGYS = [torch.ops.aten.xlogy.Tensor, torch.ops.aten.special_xlog1py.default]
 _SQUEEZES = [
     getattr(packet, overload)
     for packet in (torch.ops.aten.squeeze, torch.ops.aten.squeeze_copy)
@@ -145,11 +153,12 @@ def shape_kernels() -> Iterator[None]:
         lstsq = {torch.ops.aten.linalg_lstsq.default: _lstsq}
         stack.enter_context(mock.patch.dict(fake_impls.op_implementations_dict, lstsq))
         table = _decomp.decomposition_table
-        squeezes = {op: functools.partial(_squeeze, table[op]) for op in _SQUEEZES}
-        stack.callback(table.update, {op: table[op] for op in squeezes})
-        table.update(squeezes)
+        mended = {op: functools.partial(_squeeze, table[op]) for op in _SQUEEZES}
+        mended |= {op: functools.partial(_broadcast_first, table[op]) for op in _XLOGYS}
+        stack.callback(table.update, {op: table[op] for op in mended})
+        table.update(mended)
         kernels = [(op, _COMPOSITE, kernel) for op, kernel in _KERNELS.items()]
-        kernels += [(op, torch._C.DispatchKey.Meta, kernel) for op, kernel in squeezes.items()]
+        kernels += [(op, torch._C.DispatchKey.Meta, kernel) for op, kernel in mended.items()]
         for op, key, kernel in kernels:
             stack.enter_context(mock.patch.dict(op.py_kernels, {key: kernel}))
             op._dispatch_cache.clear()

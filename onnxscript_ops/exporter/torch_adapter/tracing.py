@@ -17,6 +17,7 @@ from torch.onnx._internal.exporter import _flags
 
 from onnxscript_ops.exporter.torch_adapter.fakes import size_oblivious
 from onnxscript_ops.exporter.torch_adapter.shape_kernels import shape_kernels
+from onnxscript_ops.exporter.torch_adapter.shortcuts import shortcuts
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
@@ -32,6 +33,7 @@ def capturing() -> Iterator[set[tuple[str, int]]]:
         stack.enter_context(mock.patch.object(_flags, "_is_onnx_exporting", True))
         stack.enter_context(_innermost_source_lines())
         stack.enter_context(shape_kernels())
+        stack.enter_context(shortcuts())
         yield stack.enter_context(_branches_on_sizes())
 
 
@@ -80,6 +82,13 @@ def _branches_on_sizes() -> Iterator[set[tuple[str, int]]]:
         mock.patch.object(symbolic_shapes, "uninteresting_files", lambda: not_the_users),
     ):
         yield branches
+
+
+def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
+    """The module inside `torch.compile`'s wrapper, which hides its signature and its names."""
+    if not isinstance(model, torch._dynamo.OptimizedModule):
+        return model
+    return model if model._forward_hooks or model._forward_pre_hooks else model._orig_mod
 
 
 def is_constraint_violation(error: BaseException) -> bool:

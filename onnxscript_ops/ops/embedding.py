@@ -69,12 +69,9 @@ def embedding_bag(
         kept = None if padding is None else g.reshape(indices != padding, [count, length, 1])
         pooled = _pool_even(g.reshape(rows, [count, length, rows.shape[1]]), kept, mode)
 
-    if mode == _MAX:
-        winners = _first_maxima(rows, pooled, bags, indices)
-    else:
-        winners = g.full([count], 0, torch.int64)
     if mode == _SUM and call().fake_result[0].device.type == "cpu":
         sizes = g.full([count], 0, torch.int64)
+    winners = _first_maxima(rows, pooled, bags, indices) if mode == _MAX else sizes
     extras = zip((owners, sizes, winners), call().fake_result[1:])
     return [pooled, *(_fitted(extra, fake, offsets) for extra, fake in extras)]
 

@@ -38,7 +38,7 @@ def stack(tensors: list[Numeric], dim: int) -> Numeric:
 
 @implements(aten.repeat.default, aten.tile.default, complex=PARTWISE)
 def repeat(x: Tensor, counts: list[Dim]) -> Tensor:
-    counts = [1] * (x.ndim - len(counts)) + list(counts)
+    counts = [*[1] * (x.ndim - len(counts)), *counts]
     x = g.unsqueeze(x, *range(len(counts) - x.ndim))
     shape = [size * count for size, count in zip(x.shape, counts)]
     if 0 in shape:

@@ -115,9 +115,9 @@ def test_transposing_what_was_gathered():
 @pytest.mark.parametrize("mode", ["constant", "reflect", "replicate", "circular"])
 def test_padding_that_also_crops(mode):
     def model(x):
-        return F.pad(x, (2, -1, -1, 1), mode), F.pad(x, (0, x.shape[1] - 5), mode)
+        return F.pad(x, (2, -1, -1, 1), mode), F.pad(x, (0, x.shape[1] - 4), mode)
 
-    replayed(model, (2, 6, 7), (1, 4, 5), (3, 7, 4))
+    replayed(model, (2, 6, 7), (1, 3, 5), (3, 7, 4))
 
 
 def test_padding_is_not_fused_into_a_pool():

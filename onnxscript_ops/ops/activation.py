@@ -11,6 +11,8 @@ import torch
 
 from onnxscript_ops.errors import Refusal
 from onnxscript_ops.graph import Scalar, Tensor, full, kernel, narrow, op, reshape, where
+from onnxscript_ops.graph.context import current
+from onnxscript_ops.numerics import elementary
 from onnxscript_ops.numerics.elementary import expm1, log1p
 from onnxscript_ops.ops.selection import clamp
 from onnxscript_ops.registry import RESULT, WIDE, aten, call, implements
@@ -128,7 +130,9 @@ def hardswish(x: Tensor) -> Tensor:
 @implements(aten.softplus.default, compute=WIDE)
 def softplus(x: Tensor, beta: Tensor, threshold: Tensor) -> Tensor:
     scaled = x if beta.literal == 1 else x * beta
-    smooth = op.Softplus(scaled) if beta.literal == 1 else op.Softplus(scaled) / beta
+    # ONNX Runtime's kernel is not vectorised, and takes twice as long as the formula.
+    smooth = op.Softplus(scaled) if current().target.name == "onnx" else elementary.softplus(scaled)
+    smooth = smooth if beta.literal == 1 else smooth / beta
     if threshold.literal is not None and threshold.literal > -math.log(torch.finfo(x.dtype).eps):
         return smooth  # beyond such a threshold it rounds to x anyway
     return where(scaled > threshold, x, smooth)

@@ -13,6 +13,10 @@ from onnxscript_ops.registry import PARTWISE, RESULT, Mask, aten, implements
 
 
 def _may_be_negative_zero(x: Tensor) -> bool:
+    if x.made_by("Abs") or x.made_by("Exp") or any(t.literal for t in x.made_by("Add") or ()):
+        return False
+    if (cast := x.made_by("Cast")) and not cast[0].is_float:
+        return False
     known = (x.made_by("Expand") or [x])[0].value
     return x.is_float and (known is None or bool((known.signbit() & (known == 0)).any()))
 
@@ -34,7 +38,7 @@ def choose(condition: Mask, a: Tensor, b: Tensor) -> Tensor:
         return where(condition, a, b)
     if not _may_be_negative_zero(b):
         return where(condition ^ True, b, a)  # the runtime would undo a Not, and swap them back
-    lost = condition & (a == 0) & elementary.signbit(a)
+    lost = condition & (a == 0) & (op.Reciprocal(a) < 0)
     return where(condition, a, b) * elementary.minus_one_if(lost, a.dtype)
 
 
@@ -63,8 +67,8 @@ def fmin(a: Tensor, b: Tensor) -> Tensor:
 )
 def clamp(x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor:
     # Clip ignores a bound of NaN, and takes the largest finite number for one that is absent.
-    bounds = [None if bound is None else bound.literal for bound in (low, high)]
-    if x.dtype != torch.bool and None not in bounds and bounds[0] <= bounds[1]:
+    least, most = (None if bound is None else bound.literal for bound in (low, high))
+    if x.dtype != torch.bool and least is not None and most is not None and least <= most:
         return op.Clip(x, low, high)
     x = x if low is None else maximum(x, low)
     return x if high is None else minimum(x, high)

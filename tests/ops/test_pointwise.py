@@ -1,6 +1,7 @@
 """Elementwise operators on what OpInfo's samples lack: whole ranges, zeros' signs, graph shapes."""
 
 import math
+import os
 
 import numpy as np
 import onnx
@@ -77,10 +78,10 @@ def test_integer_division_over_the_whole_range(dtype):
 @every([torch.int32, torch.int64])
 def test_the_most_negative_integer_over_minus_one_wraps(dtype):
     a, b = torch.tensor([torch.iinfo(dtype).min], dtype=dtype), torch.tensor([-1], dtype=dtype)
-    isolated = runtimes.resolve(isolate=True)  # a bare Div would kill the process
     program = export(lambda a, b: (a // b, a.fmod(b), a // -1), a, b)
     names = [value.name for value in program.model.graph.inputs]
-    results = isolated.load(program.model_proto).run(dict(zip(names, (a, b))))
+    with runtimes.resolve(isolate=True) as isolated:  # a bare Div would kill the process
+        results = isolated.load(program.model_proto).run(dict(zip(names, (a, b))))
     assert [result.item() for result in results] == [a.item(), 0, a.item()]
 
 
@@ -261,5 +262,25 @@ def test_onnx_runtime_fuses(model, opset, kernel, tmp_path):
 def test_faults_of_the_bare_kernels(model, x):
     """When ONNX Runtime mends one of these, its way round can go."""
     check(model, x, rtol=1e-6, atol=0)
-    with pytest.raises(AssertionError, match="not close"):
+    with pytest.raises(AssertionError, match="Tensor-likes are not"):
         check(model, x, rtol=1e-6, atol=0, target="onnx")
+
+
+@pytest.mark.skipif("ONNXSCRIPT_OPS_ORT_1_20" not in os.environ, reason="needs ONNX Runtime 1.20")
+@pytest.mark.parametrize(("target", "right"), [("onnxruntime", False), ("onnxruntime-1.20", True)])
+def test_erf_of_nan_on_onnx_runtime_1_20(target, right):
+    x = torch.full([8], NAN)
+    program = export(torch.erf, x, target=target)
+    with runtimes.resolve(f"onnxruntime@{os.environ['ONNXSCRIPT_OPS_ORT_1_20']}") as runtime:
+        (y,) = runtime.load(program.model_proto).run({program.model.graph.inputs[0].name: x})
+    assert y.isnan().all() == right
+
+
+def test_the_bare_integer_pow_loses_digits():
+    model = onnx.parser.parse_model(
+        '<ir_version: 9, opset_import: ["": 20]>'
+        "power (int64[1] x, int64[1] n) => (int64[1] y) { y = Pow(x, n) }"
+    )
+    feeds = {"x": torch.tensor([3]), "n": torch.tensor([39])}
+    assert runtimes.resolve().load(model).run(feeds)[0].item() != 3**39
+    assert evaluate(aten.pow.Tensor_Tensor, *feeds.values()).item() == 3**39

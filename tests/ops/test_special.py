@@ -8,8 +8,8 @@ import pytest
 import torch
 from scipy import special
 
-from onnxscript_ops import evaluate
-from tests.support import check, op_types
+from onnxscript_ops import evaluate, translation_table
+from tests.support import Function, check, op_types
 
 aten = torch.ops.aten
 both_precisions = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
@@ -153,6 +153,20 @@ def test_loops_serve_any_size():
         return torch.linspace(0.5, 8, size), torch.linspace(0.1, 3, size)
 
     check(model, *feed(5), dynamic=True, replay=[feed(1), feed(0), feed(40)], rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("function", [torch.xlogy, torch.special.xlog1py])
+def test_xlogy_broadcasts_a_dynamic_axis_of_size_one(function):
+    replay = [(torch.rand(3, 2), torch.rand(6, 1, 2))]
+    check(function, torch.rand(4, 5), torch.rand(4, 1, 5), dynamic=True, replay=replay)
+
+
+def test_small_coefficients_survive_the_stock_optimizer():
+    x = torch.linspace(-8, 8, 33)
+    program = torch.onnx.export(
+        Function(torch.i0), (x,), custom_translation_table=translation_table(), verbose=False
+    )
+    assert error(program(x)[0], special.i0(x.double().numpy())) < 16
 
 
 POLYNOMIALS = [name for name in dir(torch.special) if "_polynomial_" in name]

@@ -75,12 +75,12 @@ def _zeta_of_positive(s: Tensor, q: Tensor) -> Tensor:
 
     w = q + _DIRECT_TERMS
     inverse_square = op.Reciprocal(w * w)
-    series: Tensor | float = float(_bernoulli_over_factorial(2 * _CORRECTIONS))
+    series = constant(1.0)
     for k in range(2 * _CORRECTIONS - 2, 0, -2):
-        growth = (s + (k - 1)) * (s + k) * inverse_square
-        series = growth * series + float(_bernoulli_over_factorial(k))
+        ratio = float(_bernoulli_over_factorial(k + 2) / _bernoulli_over_factorial(k))
+        series = 1 + (s + (k - 1)) * (s + k) * ratio * inverse_square * series
     leading = w ** (1 - s)
-    total = leading * (1 / (s - 1) + 0.5 / w + s * inverse_square * series)
+    total = leading * (1 / (s - 1) + 0.5 / w + s / 12 * inverse_square * series)
     total = where(leading == 0, 0.0, total)  # the series may have overflowed
     for k in reversed(range(_DIRECT_TERMS)):
         total = total + term(q + k)

@@ -8,7 +8,7 @@ import torch
 
 from onnxscript_ops.graph import INTEGERS, Tensor, constant, extremes, kernel, op, take, where
 from onnxscript_ops.numerics import integers
-from onnxscript_ops.numerics.elementary import log1p
+from onnxscript_ops.numerics.elementary import softplus
 from onnxscript_ops.numerics.special.error_functions import erf
 from onnxscript_ops.targets.lowering import way_round
 
@@ -75,7 +75,7 @@ def gelu(x: Tensor, approximate: str = "none") -> Tensor:
     """Before opset 20, in the order that ONNX Runtime fuses."""
     if approximate == "tanh":
         return x * 0.5 * (op.Tanh((x + x**3 * 0.044715) * math.sqrt(2 / math.pi)) + 1)
-    return x * 0.5 * (op.Erf(x / math.sqrt(2)) + 1)
+    return x * 0.5 * (kernel("Erf", x / math.sqrt(2)) + 1)
 
 
 @way_round("HardSwish", torch.float32)
@@ -88,9 +88,10 @@ def prelu(x: Tensor, slope: Tensor) -> Tensor:
     return where(x > 0, x, x * slope)
 
 
-@way_round("Softplus", torch.float64)
-def softplus(x: Tensor) -> Tensor:
-    return op.Max(x, 0.0) + log1p(op.Exp(-abs(x)))
+@way_round("Erf", torch.float32)
+def erf_keeping_nan(x: Tensor) -> Tensor:
+    return where(op.IsNaN(x), math.nan, kernel("Erf", x))
 
 
 way_round("Erf", torch.float64)(erf)
+way_round("Softplus", torch.float64)(softplus)

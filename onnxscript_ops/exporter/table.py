@@ -15,11 +15,13 @@ from onnxscript_ops.exporter.conformance import arriving, conform, leaving
 from onnxscript_ops.exporter.naming import Names, stored_values
 from onnxscript_ops.exporter.passes.dead_code import remove_dead_nodes
 from onnxscript_ops.exporter.slots import Slot, values
-from onnxscript_ops.exporter.translator import Translator, arguments_of
+from onnxscript_ops.exporter.translator import Translator, arguments_of, needed
 from onnxscript_ops.graph import op as onnx_op
 from onnxscript_ops.graph.builder import Builder
 from onnxscript_ops.registry.calls import leaves
 from onnxscript_ops.registry.declarations import declarations
+
+_LAYOUT_QUERIES = (torch.ops.aten.sym_storage_offset.default, torch.ops.aten.sym_stride.int)
 
 
 def translation_table(*, target: str = targets.DEFAULT_TARGET) -> dict[Any, Callable[..., Any]]:
@@ -55,7 +57,10 @@ def _translate(node: torch.fx.Node, stock_arguments: Any, target: str) -> Any:
                 borrowed[twin] = value
         args, kwargs = arguments_of(node, slots)
         fake = node.meta.get("val")
-        results = values(translator.attempt(node.target, args, kwargs, fake))
+        if node.target in _LAYOUT_QUERIES and node not in needed(node.graph):
+            results = 0  # only the stock exporter's assertions read it, and it drops them
+        else:
+            results = values(translator.attempt(node.target, args, kwargs, fake))
         walk.raise_refusals(translator)
         outputs = _own_values([] if fake is None else list(leaves(results)), list(leaves(fake)))
     recorder.nodes.extend(_handed_over(builder, borrowed, outputs, node.name))

@@ -10,7 +10,14 @@ import torch
 
 from onnxscript_ops import targets
 from onnxscript_ops.errors import WRITE_A_TRANSLATION, Refusal, Unavailable, Unsupported
-from onnxscript_ops.exporter import custom, higher_order, mutation, origin, torch_adapter
+from onnxscript_ops.exporter import (
+    custom,
+    higher_order,
+    mutation,
+    origin,
+    torch_adapter,
+    user_writes,
+)
 from onnxscript_ops.exporter.conformance import conform, stand_in
 from onnxscript_ops.exporter.decomposition import decompose
 from onnxscript_ops.exporter.folding import fold
@@ -55,7 +62,7 @@ class Translator:
         slots = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
         self._observed = was_observed and inline
         try:
-            for node in _needed(graph):
+            for node in needed(graph):
                 args, kwargs = arguments_of(node, slots)
                 if node.op == "get_attr":
                     slots[node] = self._attribute(operator.attrgetter(str(node.target))(module))
@@ -120,9 +127,12 @@ class Translator:
 
     def call(self, op: Any, args: Any, kwargs: Any, fake: Any) -> Any:
         """The slots for a call's results."""
-        if op not in self.table:
-            if isinstance(op, torch_adapter.HigherOrderOperator):
+        if isinstance(op, torch_adapter.HigherOrderOperator):
+            if op not in self.table:
                 return higher_order.call(self, op, args, kwargs, fake)
+        elif user_writes.applies(self, op):
+            return user_writes.call(self, op, args, kwargs, fake)
+        elif op not in self.table:
             if hasattr(op, "_schema") and op._schema.is_mutable and not lookup(op, False):
                 if mutation.functional_form(op) is not None:
                     return mutation.call_in_place(self, op, args, dict(kwargs), fake)
@@ -188,7 +198,7 @@ def arguments_of(node: torch.fx.Node, slots: dict[torch.fx.Node, Any]) -> tuple[
     return torch.fx.map_arg((node.args, node.kwargs), slots.__getitem__)
 
 
-def _needed(graph: torch.fx.Graph) -> list[torch.fx.Node]:
+def needed(graph: torch.fx.Graph) -> list[torch.fx.Node]:
     """The calls and attributes that an output or a write depends on, in order."""
     live = {graph.output_node()}
     for node in reversed(graph.nodes):

@@ -17,14 +17,16 @@ SYMBOL_DTYPES = {
     torch.SymFloat: torch.float64,
     torch.SymBool: torch.bool,
 }
-_REPORT_IT = "mend the translation, or report this if it is one of ours"
+MEND_THE_TRANSLATION = "mend the translation, or report this if it is one of ours"
 
 
 def conform(value: Any, fake: Any, *, cast: bool = False) -> Any:
     """The value as the rest of the graph is to see it. With `cast` it takes the fake's dtype."""
     if isinstance(fake, list | tuple):
         if not isinstance(value, list | tuple) or len(value) != len(fake):
-            raise Refusal("", f"its translation does not give {len(fake)} results", _REPORT_IT)
+            raise Refusal(
+                "", f"its translation does not give {len(fake)} results", MEND_THE_TRANSLATION
+            )
         return [conform(*pair, cast=cast) for pair in zip(value, fake)]
     if fake is None:
         return None
@@ -41,10 +43,14 @@ def conform(value: Any, fake: Any, *, cast: bool = False) -> Any:
 def _conform_tensor(value: Any, fake: torch.Tensor, cast: bool) -> Any:
     if fake.layout != torch.strided:
         raise Refusal("", f"ONNX has no {fake.layout} tensors", "use dense tensors")
+    if value is None:
+        raise Refusal("", "its translation gives no tensor", MEND_THE_TRANSLATION)
     if cast or not isinstance(value, Tensor | Complex) or getattr(value, "weak", False):
         value = convert(value, fake.dtype)
     if value.dtype != fake.dtype:
-        raise Refusal("", f"its translation gives {value.dtype}, not {fake.dtype}", _REPORT_IT)
+        raise Refusal(
+            "", f"its translation gives {value.dtype}, not {fake.dtype}", MEND_THE_TRANSLATION
+        )
     parts = (value.real, value.imag) if isinstance(value, Complex) else (value,)
     try:
         parts[0].refine([_known(size) for size in fake.shape])
@@ -53,7 +59,7 @@ def _conform_tensor(value: Any, fake: torch.Tensor, cast: bool) -> Any:
             part.refine(shape)
     except ValueError:
         reason = f"its translation gives {value!r}, not the shape {list(fake.shape)}"
-        raise Refusal("", reason, _REPORT_IT) from None
+        raise Refusal("", reason, MEND_THE_TRANSLATION) from None
     return value
 
 

@@ -10,8 +10,9 @@ import onnx_ir.passes.common
 import onnxscript
 import torch
 
+from onnxscript_ops.errors import Refusal
 from onnxscript_ops.exporter import torch_adapter
-from onnxscript_ops.exporter.conformance import arriving, conform, leaving
+from onnxscript_ops.exporter.conformance import MEND_THE_TRANSLATION, arriving, conform, leaving
 from onnxscript_ops.exporter.passes.dead_code import subgraphs
 from onnxscript_ops.graph import Complex, Size, Tensor, constant, dtypes
 from onnxscript_ops.graph.context import current
@@ -51,7 +52,8 @@ def call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], fake: 
     results = iter(_splice(graph, inputs))
 
     def result(like: Any) -> Any:
-        value = next(results)
+        if (value := next(results, None)) is None:
+            raise Refusal("", "its translation gives too few results", MEND_THE_TRANSLATION)
         if value not in builder.tensors:
             return arriving(value, like)
         tensor = builder.tensors[value]

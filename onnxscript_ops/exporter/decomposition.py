@@ -25,9 +25,16 @@ def _original_view(op: Any) -> Callable[..., Any] | None:
     return packet if torch.Tag.view_copy in op.tags else None
 
 
-def decompose(translator: Translator, op: Any, args: Any, kwargs: dict[str, Any], fake: Any) -> Any:
-    """The call's values, or NotImplemented if PyTorch has no decomposition."""
-    function = _original_view(op) or torch_adapter.decomposition(op)
+def decompose(
+    translator: Translator,
+    op: Any,
+    args: Any,
+    kwargs: dict[str, Any],
+    fake: Any,
+    function: Callable[..., Any] | None = None,
+) -> Any:
+    """The call's values by `function`, or else by PyTorch's decomposition, or NotImplemented."""
+    function = function or _original_view(op) or torch_adapter.decomposition(op)
     if function is None or op in translator.decomposing:
         return NotImplemented
     traced_kinds = (torch.Tensor, *torch_adapter.SYMBOLS)

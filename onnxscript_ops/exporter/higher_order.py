@@ -8,8 +8,10 @@ import torch
 
 from onnxscript_ops import graph as g
 from onnxscript_ops.errors import Refusal
+from onnxscript_ops.exporter import torch_adapter
 from onnxscript_ops.exporter.conformance import conform
-from onnxscript_ops.exporter.slots import Slot, values
+from onnxscript_ops.exporter.decomposition import decompose
+from onnxscript_ops.exporter.slots import Slot, paired, values
 from onnxscript_ops.graph.context import current
 from onnxscript_ops.registry.calls import leaves
 
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
 def call(translator: Translator, op: Any, args: Any, kwargs: Any, fake: Any) -> Any:
     if op.name() in _REGIONS:
         return _REGIONS[op.name()](translator, *args, **kwargs)
+    if writing := torch_adapter.writing_to_clones(op):
+        return paired(decompose(translator, op, args, kwargs, fake, writing), fake)
     if op.name() not in _CONTROL_FLOW:
         raise Refusal("", "it has no translation", "use torch.cond, while_loop, scan or map")
     results = _CONTROL_FLOW[op.name()](translator, *values(args))
@@ -77,22 +81,24 @@ def _cond(
 
 
 def _while_loop(translator: Translator, proceed: Any, body: Any, state: Any, others: Any) -> Any:
+    builder = current()
+    outside = builder.memo
+
+    def holds(*now: Any) -> Any:
+        # The condition is translated twice and shares the body's symbols, but each time they mean
+        # other values. So it sees only what was known before the loop.
+        enclosing, builder.memo = builder.memo, outside.new_child()
+        try:
+            return _apply(translator, proceed, *now, *others)[0]
+        finally:
+            builder.memo = enclosing
+
     return g.loop(
         None,
         lambda step, *now: _apply(translator, body, *now, *others),
         [x if isinstance(x, g.Complex) else g.constant(x) for x in state],
-        proceed=lambda *now: _in_own_scope(lambda: _apply(translator, proceed, *now, *others)[0]),
+        proceed=holds,
     )
-
-
-def _in_own_scope(translate: Any) -> Any:
-    """The condition is translated twice, and its symbols mean other values each time."""
-    builder = current()
-    builder.memo = builder.memo.new_child()
-    try:
-        return translate()
-    finally:
-        builder.memo = builder.memo.parents
 
 
 def _scan(translator: Translator, body: Any, state: Any, sequences: Any, others: Any) -> Any:

@@ -58,6 +58,8 @@ def written_arguments(op: Any) -> list[str]:
 @functools.cache
 def functional_form(op: Any) -> Any:
     """The overload that returns what `op` writes in place or to `out=`, if there is one."""
+    if op.namespace != "aten":  # elsewhere, a like name says nothing about what is written
+        return None
     if op is aten.polygamma_.default:
         return aten.polygamma.default
     name = op._schema.name.split("::")[1]
@@ -71,7 +73,7 @@ def functional_form(op: Any) -> Any:
         return [str(a.type) for a in arguments if not a.is_out and a.name not in _TENSOR_OPTIONS]
 
     for candidate in (name, f"{name}_functional"):
-        packet = getattr(getattr(torch.ops, op.namespace), candidate, None)
+        packet = getattr(aten, candidate, None)
         for overload in (getattr(packet, n) for n in packet.overloads()) if packet else ():
             if not overload._schema.is_mutable and kinds(overload) == kinds(op):
                 return overload

@@ -122,7 +122,7 @@ def export(
             stacklevel=2,
         )
 
-    program = Program(translated.model, captured, rearranged)
+    program = Program(translated.model, captured, rearranged, just_captured=captured is not model)
     if verify:
         from onnxscript_ops.verify import verify_export
 

@@ -30,8 +30,11 @@ class Program(torch.onnx.ONNXProgram):
         model: ir.Model,
         captured: torch.export.ExportedProgram,
         weights: dict[str, Rearranged],
+        just_captured: bool,
     ) -> None:
         super().__init__(model, captured)
+        # torch.onnx.testing.assert_onnx_program fails on any other.
+        self._capture_strategy = "TorchExportNonStrictStrategy" if just_captured else None
         self._weights = weights
         specs = captured.graph_signature.input_specs
         self._arguments = [spec.arg for spec in specs if spec.kind == InputKind.USER_INPUT]

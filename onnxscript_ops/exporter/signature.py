@@ -97,7 +97,13 @@ class Signature:
                         f"at {size}: capture it with that axis dynamic, or leave the axis out."
                     )
                 if label and not isinstance(size, int):
-                    names.setdefault(str(size.value), label)
+                    kept = names.setdefault(str(size.value), label)
+                    if kept != label and value.is_graph_input():
+                        warnings.warn(
+                            f"Axis {axis} of {value.name!r} is named {kept!r} and not {label!r}, "
+                            "because the model needs the two to be equal.",
+                            stacklevel=3,
+                        )
         if names:
             naming.rename_axes(graph, names)
 

@@ -44,6 +44,11 @@ class Slot:
         self._value, self.version = value, self.root.version
 
 
+def paired(value: Any, fake: Any) -> Any:
+    """Slots for new values, nested as their fakes are."""
+    return list(map(paired, value, fake)) if isinstance(fake, list | tuple) else Slot(value, fake)
+
+
 def values(tree: Any) -> Any:
     return map_leaves(lambda x: x.read() if isinstance(x, Slot) else x, tree)
 

@@ -22,7 +22,7 @@ from onnxscript_ops.exporter.conformance import conform, stand_in
 from onnxscript_ops.exporter.decomposition import decompose
 from onnxscript_ops.exporter.folding import fold
 from onnxscript_ops.exporter.narrowing import narrowed
-from onnxscript_ops.exporter.slots import Slot, fakes, values
+from onnxscript_ops.exporter.slots import Slot, fakes, paired, values
 from onnxscript_ops.graph import constant, convert
 from onnxscript_ops.graph.builder import Builder
 from onnxscript_ops.registry import WIDE, aten, calls
@@ -101,9 +101,7 @@ class Translator:
                     way_out = self._setting_that_works(op, args, kwargs, fake) or way_out
                 source = self.builder.origin.get("source", origin.UNKNOWN_SOURCE)
                 self.refused[name, reason] = Unsupported(name, reason, way_out, source)
-        if isinstance(fake, list | tuple):
-            return [Slot(stand_in(element), element) for element in fake]
-        return Slot(stand_in(fake), fake)
+        return paired(stand_in(fake), fake)
 
     def _setting_that_works(self, op: Any, args: Any, kwargs: Any, fake: Any) -> str:
         """Find the lowest opset, or else the target, that can express a call, by trying."""

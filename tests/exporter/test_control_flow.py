@@ -128,3 +128,16 @@ def test_arithmetic_on_sizes():
 
     replay = [(torch.randn(n),) for n in (1, 3, 10)]
     support.check(model, torch.randn(6), replay=replay, dynamic=True, rtol=1e-14, atol=0)
+
+
+def test_the_condition_of_a_loop_sees_the_new_value_of_a_python_counter():
+    def model(x):
+        count, y = torch.ops.higher_order.while_loop(
+            lambda count, y: 2 * count < y.shape[0],
+            lambda count, y: (count + 1, y + 2 * count),
+            (0, x),
+            (),
+        )
+        return y, x * count
+
+    support.check(model, torch.ones(5), replay=[(torch.ones(8),)], dynamic=[{0: DYNAMIC}])

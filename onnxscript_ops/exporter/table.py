@@ -16,12 +16,32 @@ from onnxscript_ops.exporter.naming import Names, stored_values
 from onnxscript_ops.exporter.passes.dead_code import remove_dead_nodes
 from onnxscript_ops.exporter.slots import Slot, values
 from onnxscript_ops.exporter.translator import Translator, arguments_of, needed
+from onnxscript_ops.graph import Tensor, reshape
 from onnxscript_ops.graph import op as onnx_op
 from onnxscript_ops.graph.builder import Builder
+from onnxscript_ops.graph.schemas import Request
 from onnxscript_ops.registry.calls import leaves
 from onnxscript_ops.registry.declarations import declarations
+from onnxscript_ops.targets.lowering import Target
 
 _LAYOUT_QUERIES = (torch.ops.aten.sym_storage_offset.default, torch.ops.aten.sym_stride.int)
+
+
+class _BeforeStockOptimizer(Target):
+    """The stock optimizer deletes `x + 1e-8` and `x * 1.00001`, if the constant has rank 0."""
+
+    def lower(self, builder: Builder, request: Request) -> list[Tensor]:
+        neutral = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}.get(request.op_type)
+        operands = [x for x in request.inputs if x is not None]
+        if neutral is None or not any(_is_nearly(x.literal, neutral) for x in operands):
+            return super().lower(builder, request)
+        vectors = [x if x.literal is None else reshape(x, [1]) for x in operands]
+        (result,) = super().lower(builder, Request(request.op_type, vectors, {}))
+        return [result if any(x.ndim for x in operands) else reshape(result, [])]
+
+
+def _is_nearly(number: float | None, neutral: int) -> bool:
+    return number is not None and 0 < abs(number - neutral) < 1e-4
 
 
 def translation_table(*, target: str = targets.DEFAULT_TARGET) -> dict[Any, Callable[..., Any]]:
@@ -45,6 +65,7 @@ def _entry(op: Any, target: str) -> Callable[..., Any]:
 def _translate(node: torch.fx.Node, stock_arguments: Any, target: str) -> Any:
     recorder: Any = onnxscript.evaluator.default()
     builder = walk.new_builder(recorder.opset.version, target)
+    builder.target = _BeforeStockOptimizer(**vars(builder.target))
     translator = Translator(builder, torch_adapter.fake_mode_of(node.graph))
     slots: dict[torch.fx.Node, Slot] = {}
     borrowed: dict[ir.Value, ir.Value] = {}

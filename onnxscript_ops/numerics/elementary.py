@@ -58,10 +58,6 @@ def is_odd(whole: Tensor) -> Tensor:
 
 def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
     """Horner's rule. The constant term comes first."""
-    smallest = min(abs(coefficient) for coefficient in coefficients[:-1])
-    if 0 < smallest < 1e-7:  # the stock exporter's optimizer deletes the addition of such a number
-        scale = 2.0 ** math.ceil(math.log2(1e-6 / smallest))
-        return polynomial(x, [coefficient * scale for coefficient in coefficients]) * (1 / scale)
     total = x * coefficients[-1]
     for coefficient in coefficients[-2:0:-1]:
         total = (total + coefficient) * x

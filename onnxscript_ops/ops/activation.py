@@ -131,7 +131,7 @@ def hardswish(x: Tensor) -> Tensor:
 def softplus(x: Tensor, beta: Tensor, threshold: Tensor) -> Tensor:
     scaled = x if beta.literal == 1 else x * beta
     # ONNX Runtime's kernel is not vectorised, and takes twice as long as the formula.
-    smooth = op.Softplus(scaled) if current().target.name == "onnx" else elementary.softplus(scaled)
+    smooth = op.Softplus(scaled) if current().target.is_standard else elementary.softplus(scaled)
     smooth = smooth if beta.literal == 1 else smooth / beta
     if threshold.literal is not None and threshold.literal > -math.log(torch.finfo(x.dtype).eps):
         return smooth  # beyond such a threshold it rounds to x anyway

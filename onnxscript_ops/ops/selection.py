@@ -34,7 +34,7 @@ def choose(condition: Mask, a: Tensor, b: Tensor) -> Tensor:
 
     The kernel is not listed as faulty, since few of its other uses could ever show that.
     """
-    if current().target.name == "onnx" or not _may_be_negative_zero(a):
+    if current().target.is_standard or not _may_be_negative_zero(a):
         return where(condition, a, b)
     if not _may_be_negative_zero(b):
         return where(condition ^ True, b, a)  # the runtime would undo a Not, and swap them back

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 
 import torch
 
 from onnxscript_ops import graph as g
 from onnxscript_ops.graph import Dim, Numeric, Tensor, op, replaced, size_max, size_min
+from onnxscript_ops.graph.context import current
 from onnxscript_ops.numerics.gathering import FEW, is_below
 from onnxscript_ops.numerics.scattering import scatter_slices
 from onnxscript_ops.numerics.windows import frames
@@ -80,6 +82,12 @@ def split_with_sizes(x: Tensor, sizes: list[Dim], dim: int) -> list[Tensor]:
 @implements(aten.split.Tensor, aten.unsafe_split.Tensor, complex=PARTWISE)
 def split(x: Tensor, split_size: Dim, dim: int) -> list[Tensor]:
     whole = len(call().fake_result) - 1
+    if g.is_static(split_size) and not g.is_static(x.shape[dim]):
+        warnings.warn(
+            f"split at {current().origin.get('source')} cuts a dynamic axis, but a graph always "
+            f"gives the example's {whole + 1} pieces. Make the axis static, or use chunk or unfold.",
+            stacklevel=1,
+        )
     return split_with_sizes(x, [split_size] * whole + [x.shape[dim] - whole * split_size], dim)
 
 

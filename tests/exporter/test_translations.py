@@ -91,6 +91,17 @@ def test_the_table_gives_our_results_inside_the_stock_exporter():
     assert_close(program(x), model(x))
 
 
+def test_the_table_keeps_small_constants_from_the_stock_optimizer():
+    def model(x):
+        return x + 1e-8, x[0] - 1e-9, x * 1.000001, torch.special.i0(x)
+
+    x, table = torch.tensor([0.0, 3.0, 7.5]), translation_table()
+    program = torch.onnx.export(
+        support.Function(model), (x,), custom_translation_table=table, verbose=False
+    )
+    assert_close(program(x), model(x), rtol=5e-7, atol=0)
+
+
 def test_one_error_lists_every_unsupported_operator():
     def model(x):
         x = first_unknown(x).relu()

@@ -264,3 +264,8 @@ def test_bags_of_one_length_need_no_scatter():
     bag = torch.nn.EmbeddingBag(9, 4).eval()
     program = check(bag, torch.randint(9, (5, 3)), dynamic=[{0: DYNAMIC}])
     assert not {"ScatterElements", "Loop"} & set(op_types(program))
+
+
+def test_a_split_whose_count_depends_on_a_dynamic_size_is_pointed_out():
+    with pytest.warns(UserWarning, match=r"test_indexing.py:\d+ cuts a dynamic axis.* 3 pieces"):
+        check(lambda x: x.split(4), torch.randn(10), replay=[(torch.randn(12),)], dynamic=True)

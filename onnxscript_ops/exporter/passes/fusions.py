@@ -209,7 +209,7 @@ def keep_residuals_apart(graph: ir.Graph, builder: Builder) -> None:
     ONNX Runtime would fuse the two into SkipLayerNormalization, whose CPU kernel is several times
     slower than both together, and less exact.
     """
-    if builder.target.name == "onnx":
+    if builder.target.is_standard:
         return
     for norm in graph.all_nodes():
         x = norm.inputs[0] if norm.op_type == "LayerNormalization" else None

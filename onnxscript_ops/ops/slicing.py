@@ -85,7 +85,7 @@ def split(x: Tensor, split_size: Dim, dim: int) -> list[Tensor]:
     if g.is_static(split_size) and not g.is_static(x.shape[dim]):
         warnings.warn(
             f"split at {current().origin.get('source')} cuts a dynamic axis, but a graph always "
-            f"gives the example's {whole + 1} pieces. Make the axis static, or use chunk or unfold.",
+            f"gives the example's {whole + 1} pieces. Make the axis static, or use unfold.",
             stacklevel=1,
         )
     return split_with_sizes(x, [split_size] * whole + [x.shape[dim] - whole * split_size], dim)

@@ -18,8 +18,10 @@ from onnxscript_ops.graph import (
     is_static,
     isfinite,
     isnan,
+    native,
     op,
     product,
+    reduce_max,
     reduce_sum,
     squeeze,
     unsqueeze,
@@ -126,7 +128,8 @@ def window_maxima(x: Tensor, windows: Sequence[Window]) -> Tensor:
 
 def _plain_maxima(x: Tensor, windows: Sequence[Window]) -> Tensor:
     if _overhangs(windows):
-        x, windows = sliding.padded(x, windows, extremes(x.dtype)[0])
+        taps = sliding.taps(x, windows, extremes(x.dtype)[0])
+        return reduce_max(taps, sliding.tap_axes(len(windows)))
     return pool("MaxPool", x, windows)
 
 
@@ -139,9 +142,9 @@ def _places_of_maxima(x: Tensor, windows: Sequence[Window]) -> Tensor:
     """Within its plane, each window's first maximum, or else its last NaN."""
     plane = x.shape[-len(windows) :]
     total, places = product(plane), sliding.numbered(plane)
-    if _overhangs(windows) or x.dtype == torch.int64:
+    if _overhangs(windows) or not native("MaxPool", x.dtype):
         axes, taps = sliding.tap_axes(len(windows)), sliding.taps(x, windows, extremes(x.dtype)[0])
-        found = taps == unsqueeze(_plain_maxima(x, windows), *axes)
+        found = taps == reduce_max(taps, axes, keepdim=True)
         first = sliding.first_place(found, sliding.taps(places, windows, total), axes, total)
     else:
         first = pool("MaxPool", x, windows, outputs=2)[1] % total

@@ -155,7 +155,6 @@ def randint(*, size: Shape, high: Dim, low: Dim = 0) -> Tensor:
     aten.randint_like.low_dtype,
     aten.randint_like.low_generator_dtype,
     aten.randint_like.Tensor,
-    aten.randint_like.Tensor_generator,
     compute=RESULT,
 )
 def randint_like(x: AsIs, *, high: AsIs, low: Dim = 0) -> Tensor:

@@ -59,6 +59,20 @@ def test_ceil_mode_at_every_remainder(opset):
     check(model, torch.randn(2, 2, 13, 14), replay=replay, dynamic=IMAGE, opset_version=opset)
 
 
+@pytest.mark.parametrize("target", ["onnxruntime", "onnxruntime-1.20"])
+def test_forms_that_an_old_runtime_gets_wrong(target):
+    def model(x):
+        means = F.avg_pool2d(F.pad(x, [1, 0]), 3, 1, 1, count_include_pad=False)
+        return means, F.max_pool2d(x.masked_fill(x < 1, -torch.inf), 2, return_indices=True)
+
+    check(model, torch.randn(2, 2, 4, 6), target=target)
+
+
+def test_an_overhang_as_long_as_the_kernel():
+    x = torch.randint(2, (2, 2, 8), dtype=torch.uint8)
+    check(lambda x: F.max_pool1d(x, 2, 3, 0, 3, ceil_mode=True, return_indices=True), x)
+
+
 def test_int64_is_exact():
     x = 2**58 + torch.randint(-9, 9, (1, 2, 5, 6))
     check(

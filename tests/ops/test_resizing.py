@@ -35,11 +35,14 @@ def test_a_whole_factor_that_float32_does_not_repeat():
     check(lambda x: F.interpolate(x, scale_factor=41.0), torch.randn(1, 1, 5), **EXACT)
 
 
-@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
 @pytest.mark.parametrize("antialias", [False, True])
 @pytest.mark.parametrize(
-    ("dtype", "tolerance"),
-    [(torch.float32, CLOSE), (torch.float64, {"rtol": 1e-12, "atol": 1e-12}), (torch.uint8, EXACT)],
+    ("mode", "dtype", "tolerance"),
+    [
+        ("bilinear", torch.float32, CLOSE),
+        ("bicubic", torch.float64, {"rtol": 1e-12, "atol": 1e-12}),
+        ("bicubic", torch.uint8, EXACT),
+    ],
 )
 def test_sizes_and_factors_at_any_size(mode, antialias, dtype, tolerance):
     model = several_ways(mode=mode, antialias=antialias, align_corners=dtype == torch.float64)

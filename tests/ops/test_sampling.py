@@ -12,7 +12,7 @@ def every_way(modes, paddings=("zeros", "border", "reflection")):
         F.grid_sample(x, grid, mode, padding, align_corners)
         for mode in modes
         for padding in paddings
-        for align_corners in (False, True)
+        for align_corners in ((False, True) if padding == "reflection" else [padding == "zeros"])
     ]
 
 

@@ -107,6 +107,15 @@ def average_pool_as_sums(
     return sliding.window_sums(x, windows) / sliding.window_sums(ones, windows)
 
 
+@way_round("AveragePool", torch.float16, torch.float32)
+def average_pool_apart_from_padding(x: Tensor, **settings: Any) -> Tensor:
+    """A negation in between keeps the optimizer from folding a Pad into the pool."""
+    source = x.ir.producer()
+    if source is None or source.op_type not in ("Pad", "Cast"):
+        return kernel("AveragePool", x, **settings)
+    return -kernel("AveragePool", -x, **settings)
+
+
 @way_round("GlobalAveragePool")
 def global_average_pool_as_mean(x: Tensor) -> Tensor:
     return reduce_mean(x, range(2, x.ndim), keepdim=True)
@@ -121,6 +130,12 @@ def max_pool_as_reduction(
     windows = sliding.from_attributes(kernel_shape, **settings)
     taps = sliding.taps(x, windows, extremes(x.dtype)[0])
     return reduce_max(taps, sliding.tap_axes(len(windows)))
+
+
+@way_round("MaxPool", torch.float16, torch.float32, torch.float64, torch.int8, torch.uint8)
+def max_pool_without_indices(x: Tensor, **settings: Any) -> Tensor:
+    """Where only the kernel's indices are faulty. Translations find those by other means."""
+    return kernel("MaxPool", x, **settings)
 
 
 @way_round("GridSample", torch.float32, torch.float64)

@@ -43,11 +43,6 @@ def random_from(make):
     yield call(make(2, 3), 1, None)
 
 
-@samples(aten.randint_like.Tensor_generator)
-def randint_below_a_tensor(make):
-    yield call(make(2, 3), torch.tensor(2), generator=None)
-
-
 @samples(aten.random.to)
 def random_to(make):
     yield call(make(2, 3), 2)

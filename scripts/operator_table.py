@@ -28,7 +28,7 @@ Every overload on this page is in the [consistency suite](testing.md). A name wi
 is ATen's, and the overloads of an operator follow it in brackets unless `default` is the only one.
 
 Operators that other libraries define are translated once that library is imported: torchvision's,
-`quantized_decomposed` and `torch.onnx.ops`. They are not listed here, and are tested in `tests/ops/`.
+`quantized_decomposed` and `torch.onnx.ops`. They are not listed here; `tests/ops/` tests them.
 """
 FAILURES = {
     "refused": "refused at export",

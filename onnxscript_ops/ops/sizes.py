@@ -39,11 +39,6 @@ def item(x: AsIs) -> Numeric:
     return reshape(x, [])
 
 
-@implements(aten.is_nonzero.default)
-def is_nonzero(x: AsIs) -> Numeric:
-    return reshape(x, []).to(torch.bool)
-
-
 def _is_integer(x: Scalar) -> bool:
     return isinstance(x, int | Size)
 

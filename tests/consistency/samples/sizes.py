@@ -11,9 +11,3 @@ def sym_size(make):
 def sym_numel(make):
     yield call(make(2, 3))
     yield call(make())
-
-
-@samples(aten.is_nonzero.default)
-def is_nonzero(make):
-    yield call(make(1, 1))
-    yield call(make().zero_())

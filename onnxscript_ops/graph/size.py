@@ -205,19 +205,20 @@ def _from_terms(terms: dict[Monomial, int]) -> Dim:
 
 
 def _exact_quotient(a: Dim, b: Dim) -> Dim | None:
+    """`a / b`, if that is a polynomial and either it or `b` has a single term."""
     if a == b:
         return 1
     (divisor_atoms, divisor), *others = _terms(b).items()
-    if others or divisor == 0:
+    if divisor == 0:
         return None
-    quotient = {}
+    quotients = {}
     for atoms, factor in _terms(a).items():
         rest = collections.Counter(atoms)
         rest.subtract(divisor_atoms)
-        if factor and (factor % divisor or any(count < 0 for count in rest.values())):
-            return None
-        quotient[tuple(rest.elements())] = factor // divisor
-    return _from_terms(quotient)
+        if factor % divisor == 0 and all(count >= 0 for count in rest.values()):
+            quotients[tuple(rest.elements())] = factor // divisor
+    candidates = [dict([term]) for term in quotients.items()] if others else [quotients]
+    return next((q for q in map(_from_terms, candidates) if q * b == a), None)
 
 
 def _floordiv(a: Dim, b: Dim) -> Dim:

@@ -150,6 +150,10 @@ def weighted_sum(weights: Tensor, v: Tensor, grouped: bool) -> Tensor:
     return weights @ v
 
 
+def _hides_nothing(mask: Tensor) -> bool:
+    return mask.value is not None and bool(mask.value.all())
+
+
 def _may_hide_a_row(mask: Tensor) -> bool:
     if mask.value is not None:
         hidden = mask.value == -torch.inf if mask.is_float else ~mask.value
@@ -215,6 +219,8 @@ def attend(
     if q.ndim >= 3 and q.shape[-3:-2] == k.shape[-3:-2] == v.shape[-3:-2]:
         k, v, grouped = unrepeated(k), unrepeated(v), True
     q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    if mask is not None and not mask.is_float and _hides_nothing(unexpanded(mask)):
+        mask = None
     if causal and mask is not None:
         earlier = causal_mask(q.shape[-2], k.shape[-2])
         mask, causal = where(earlier, mask, -torch.inf) if mask.is_float else mask & earlier, False

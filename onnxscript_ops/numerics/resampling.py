@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -34,6 +34,8 @@ class Filter:
 
     radius: int
     weight: Callable[[Tensor], Tensor]
+    #: Where the taps' weights are polynomials in the point's fraction: a row for each power.
+    polynomials: Sequence[Sequence[float]] = ()
 
 
 def _cubic(a: float) -> Filter:
@@ -44,7 +46,8 @@ def _cubic(a: float) -> Filter:
         far = ((a * d - 5 * a) * d + 8 * a) * d - 4 * a
         return where(d < 1, near, where(d < 2, far, 0))
 
-    return Filter(2, weight)
+    taps = [[0, 1, 0, 0], [a, 0, -a, 0], [-2 * a, -a - 3, 2 * a + 3, a], [a, a + 2, -a - 2, -a]]
+    return Filter(2, weight, taps)
 
 
 def _lanczos(d: Tensor) -> Tensor:
@@ -89,7 +92,7 @@ class Axis:
 
 
 def clamped(index: Tensor, last: Dim | Tensor) -> Tensor:
-    return where(index < 0, 0, where(index > last, last, index))
+    return op.Max(op.Min(index, last), 0)
 
 
 def nearest(axis: Axis, offset: float, step: Tensor) -> Tensor:
@@ -100,9 +103,13 @@ def nearest(axis: Axis, offset: float, step: Tensor) -> Tensor:
 
 def neighbours(source: Tensor, kind: Filter) -> tuple[Tensor, Tensor]:
     """The whole coordinates round `source`, as floats, and their weights, on a new last axis."""
-    floor = op.Floor(source)[..., None]
+    point = source[..., None]
+    floor = op.Floor(point)
     offsets = constant(list(range(1 - kind.radius, kind.radius + 1)), source.dtype)
-    return floor + offsets, kind.weight(abs(source[..., None] - floor - offsets))
+    if not kind.polynomials:
+        return floor + offsets, kind.weight(abs(point - floor - offsets))
+    powers = (point - floor) ** constant(list(range(len(kind.polynomials))), source.dtype)
+    return floor + offsets, powers @ constant(kind.polynomials, source.dtype)
 
 
 def interpolating(axis: Axis, kind: Filter, step: Tensor) -> tuple[Tensor, Tensor]:

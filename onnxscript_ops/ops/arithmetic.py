@@ -65,6 +65,8 @@ def times(a: Numeric, b: Numeric) -> Numeric:
 
 @implements(aten.add.Tensor, aten.add.Scalar, compute=WIDE, complex=NATIVE)
 def add(a: Numeric, b: Numeric, alpha: Numeric) -> Numeric:
+    if a.dtype == torch.int64 and literal(b) == 0:  # for a float, -0.0 + 0 is 0.0
+        return a
     a, b = rounded_on_cpu(a), rounded_on_cpu(b)
     a, b = _unwidened("Add", a, b) if literal(alpha) == 1 else (a, times(b, alpha))
     return a | b if a.dtype == torch.bool else a + b

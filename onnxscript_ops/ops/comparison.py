@@ -44,7 +44,16 @@ def gt(a: Tensor, b: Tensor) -> Tensor:
 
 @implements(*tensor_and_scalar(aten.ge, aten.greater_equal), compute=COMMON)
 def ge(a: Tensor, b: Tensor) -> Tensor:
-    return a >= b
+    # This is how transformers spells an attention mask that hides nothing.
+    return full(a.shape, True, torch.bool) if b.literal == 0 and _counts_up(a) else a >= b
+
+
+def _counts_up(x: Tensor) -> bool:
+    """Whether it holds only numbers from a range that starts at 0."""
+    while source := x.made_by("Reshape") or x.made_by("Unsqueeze") or x.made_by("Slice"):
+        x = source[0]
+    bounds = x.made_by("Range")
+    return bounds is not None and (bounds[0].literal, bounds[2].literal) == (0, 1)
 
 
 @implements(aten.isnan.default, complex=NATIVE)

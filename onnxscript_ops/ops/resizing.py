@@ -23,6 +23,7 @@ from onnxscript_ops.graph import (
     where,
     wide,
 )
+from onnxscript_ops.graph.context import current
 from onnxscript_ops.numerics import resampling, sliding
 from onnxscript_ops.numerics.resampling import CATMULL_ROM, CUBIC, LANCZOS, TRIANGLE, Axis, Filter
 from onnxscript_ops.registry import RESULT, aten, call, implements
@@ -127,7 +128,9 @@ def _interpolated(x: Tensor, axes: list[Axis], *, kind: Filter) -> Tensor:
         return _bytes(x, axes, kind, antialias=False)
     if not native("Resize", x.dtype):
         x = x.to(wide(x.dtype))
-    if native("Resize", x.dtype) and all(axis.align_corners or not axis.factor for axis in axes):
+    # ONNX Runtime's cubic kernel takes many times as long as the sums of taps.
+    is_quick = native("Resize", x.dtype) and (kind is not CUBIC or current().target.is_standard)
+    if is_quick and all(axis.align_corners or not axis.factor for axis in axes):
         return _resize(x, axes, kind)
     x = x.to(wide(x.dtype))
     for number, axis in enumerate(axes, 2):

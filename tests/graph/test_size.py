@@ -63,6 +63,7 @@ def test_algebra_cancels_without_recording_a_node():
         assert (2 * n + 1) - n - n == 1
         assert (6 * n * m) // (3 * m) == 2 * n
         assert (4 * n + 5) // 2 == 2 * n + 2
+        assert (n * (m + 1) * 12) // (n * (m + 1) * 4) == 3
         assert (6 * n) % 3 == 0
         assert size_min(n, n + m) == n
         assert builder.nodes == []

@@ -91,3 +91,23 @@ def test_a_residual_is_not_fused_into_the_slow_kernel():
         lambda x, y, w: F.layer_norm(x + y, [8], w, w), *torch.randn(2, 2, 3, 8), torch.randn(8)
     )
     assert runtime_op_types(program) == {"Sum": 1, "LayerNormalization": 1}
+
+
+def spelled_out_gelu(x, cubic=0.044715):
+    return 0.5 * x * (1.0 + torch.tanh((2 / torch.pi) ** 0.5 * (x + cubic * torch.pow(x, 3.0))))
+
+
+def test_gelu_that_is_spelled_out_becomes_one_node_and_a_near_miss_does_not():
+    x = torch.cat([torch.linspace(-12, 12, 97), torch.tensor([torch.nan, torch.inf, 1e20, -1e20])])
+    assert op_types(check(spelled_out_gelu, x)) == {"Gelu": 1}
+    assert "Gelu" not in op_types(check(lambda x: spelled_out_gelu(x, 0.0447), x))
+
+
+def test_a_mask_that_provably_hides_nothing_costs_nothing():
+    def model(q, start):
+        mask = (torch.arange(start, start + q.shape[2]) + 0)[None, None, :, None] >= 0
+        return torch.nn.functional.scaled_dot_product_attention(q, q, q, mask)
+
+    q, dynamic = torch.randn(1, 2, 5, 4), [{2: torch.export.Dim.DYNAMIC}]
+    assert "Range" not in op_types(check(lambda q: model(q, 0), q, dynamic=dynamic))
+    assert "Range" in op_types(check(lambda q: model(q, -2), q, dynamic=dynamic))

@@ -49,7 +49,7 @@ def test_sizes_and_factors_at_any_size(mode, antialias, dtype, tolerance):
     check_sizes(model, dtype, **tolerance)
 
 
-@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
 def test_a_whole_factor_is_one_node(mode):
     program = check_sizes(lambda x: F.interpolate(x, scale_factor=3, mode=mode), **CLOSE)
     assert op_types(program) == {"Resize": 1}
@@ -63,7 +63,9 @@ def test_a_table_is_resized_to_the_size_of_another_input():
     replay = [(table, torch.empty(size)) for size in [(2, 3), (10, 10), (10, 31)]]
     dynamic = [None, {0: DYNAMIC, 1: DYNAMIC}]
     program = check(model, table, torch.empty(8, 14), replay=replay, dynamic=dynamic, **CLOSE)
-    assert op_types(program)["Resize"] == 1
+    assert "Resize" not in op_types(program)  # ONNX Runtime's cubic kernel is slow
+    options = {"replay": replay, "dynamic": dynamic, "target": "onnx"}
+    assert op_types(check(model, table, torch.empty(8, 14), **options, **CLOSE))["Resize"] == 1
 
 
 @pytest.mark.parametrize("options", [{"mode": "bicubic"}, {"mode": "bilinear", "antialias": True}])

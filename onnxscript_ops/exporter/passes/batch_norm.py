@@ -38,7 +38,7 @@ def _only_source(node: ir.Node) -> ir.Node | None:
 def _keeps_channels(node: ir.Node) -> bool:
     if node.op_type not in ("Reshape", "Squeeze"):
         return False
-    before, after = (x and x.shape for x in (node.inputs[0], node.outputs[0]))
+    before, after = (None if x is None else x.shape for x in (node.inputs[0], node.outputs[0]))
     return before is not None and after is not None and before[:2] == after[:2]
 
 

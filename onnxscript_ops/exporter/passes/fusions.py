@@ -1,4 +1,4 @@
-"""RMSNorm and rotary embeddings that a model spells out, in the form that runs fastest.
+"""RMSNorm, GELU and rotary embeddings that a model spells out, in the form that runs fastest.
 
 The formula stays the same: only the order in which a kernel rounds may differ.
 """
@@ -6,6 +6,7 @@ The formula stays the same: only the order in which a kernel rounds may differ.
 from __future__ import annotations
 
 import collections
+import math
 from collections.abc import Callable
 
 import onnx_ir as ir
@@ -25,17 +26,14 @@ def fuse(graph: ir.Graph, builder: Builder) -> None:
     try:
         with builder.recording():
             for node in list(graph):
-                if node in builder.operands and (rewrite := _REWRITES.get(node.op_type)):
-                    builder.nodes = []
-                    builder.origin = {
-                        key: text
-                        for key, text in node.metadata_props.items()
-                        if key != "fx_outputs"
-                    }
+                for rewrite in _REWRITES.get(node.op_type, ()) if node in builder.operands else ():
+                    builder.nodes, builder.origin = [], dict(node.metadata_props)
+                    builder.origin.pop("fx_outputs", None)
                     old = builder.tensors[node.outputs[0]]
                     if old.has_shape and (new := rewrite(old)) is not None:
                         graph.insert_before(node, builder.nodes)
                         _replace(old, new)
+                        break
     finally:
         builder.nodes, builder.memo, builder.origin = saved
     for tensor in builder.tensors.values():
@@ -129,15 +127,17 @@ def _is_half_of(part: Tensor, x: Tensor, start: int) -> bool:
     )
 
 
-def _rotated_halves(turned: Tensor, x: Tensor) -> tuple[Tensor, Tensor] | None:
-    """The halves (a, b) of x, if `turned` is (-b, a)."""
+def _is_rotation_of(turned: Tensor, x: Tensor) -> bool:
+    """Whether `turned` is (-b, a), where (a, b) are the halves of x."""
     parts, width = turned.made_by("Concat"), x.shape[-1] if x.has_shape and x.ndim else None
     if not parts or len(parts) != 2 or not isinstance(width, int) or turned.shape != x.shape:
-        return None
+        return False
     negated = parts[0].made_by("Neg")
-    if negated and _is_half_of(negated[0], x, width // 2) and _is_half_of(parts[1], x, 0):
-        return parts[1], negated[0]
-    return None
+    return (
+        negated is not None
+        and _is_half_of(negated[0], x, width // 2)
+        and _is_half_of(parts[1], x, 0)
+    )
 
 
 def _has_equal_halves(table: Tensor) -> bool:
@@ -185,21 +185,45 @@ def _rotary_embedding(y: Tensor) -> Tensor | None:
     for straight, crossed in _either_way(y, "Add") if y.is_float else ():
         for x, cos in _either_way(straight, "Mul"):
             for turned, sin in _either_way(crossed, "Mul"):
-                if (halves := _rotated_halves(turned, x)) is None or y.shape != x.shape:
+                if not _is_rotation_of(turned, x) or y.shape != x.shape:
                     continue
                 if (fused := _as_rotary_node(x, cos, sin)) is not None:
                     return fused
                 if sin.shape != x.shape:  # the sign moves to the table, which all layers share
                     half = int(x.shape[-1]) // 2
                     signed = sin * constant([-1.0] * half + [1.0] * half, x.dtype)
+                    halves = op.Split(x, [half, half], axis=x.ndim - 1, outputs=2)
                     return straight + concat(halves[::-1], -1) * signed
     return None
 
 
-_REWRITES: dict[str, Callable[[Tensor], Tensor | None]] = {
-    "Div": _rms_norm_without_weight,
-    "Mul": _rms_norm_with_weight,
-    "Add": _rotary_embedding,
+def _other_operand(y: Tensor, op_type: str, number: float) -> Tensor | None:
+    """x, if y is x plus or times the number."""
+    rounded = torch.tensor(number, dtype=y.dtype).item()
+    return next((x for x, other in _either_way(y, op_type) if other.literal == rounded), None)
+
+
+def _gelu(y: Tensor) -> Tensor | None:
+    """0.5 x · (1 + tanh(√(2/π) (x + 0.044715 x³))), as GPT-2 and its heirs write it."""
+    if y.dtype != torch.float32 or not native("Gelu", y.dtype):
+        return None
+    for half, gate in _either_way(y, "Mul"):
+        x, tanh = _other_operand(half, "Mul", 0.5), _other_operand(gate, "Add", 1)
+        if x is None or tanh is None or not (angle := tanh.made_by("Tanh")):
+            continue
+        cubic = _other_operand(angle[0], "Mul", math.sqrt(2 / math.pi))
+        for linear, rest in () if cubic is None else _either_way(cubic, "Add"):
+            cube = _other_operand(rest, "Mul", 0.044715)
+            power = None if cube is None else cube.made_by("Pow")
+            if power and power[0].ir is linear.ir is x.ir and power[1].literal == 3:
+                return op.Gelu(x, approximate="tanh")
+    return None
+
+
+_REWRITES: dict[str, list[Callable[[Tensor], Tensor | None]]] = {
+    "Div": [_rms_norm_without_weight],
+    "Mul": [_rms_norm_with_weight, _gelu],
+    "Add": [_rotary_embedding],
 }
 
 

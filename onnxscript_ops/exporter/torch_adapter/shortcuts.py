@@ -47,7 +47,7 @@ def _remembered(method: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     def remembering(a: Any, b: Any) -> Any:
         if not isinstance(b, SymNode) or proxy_tensor.get_proxy_mode():  # it is to be recorded
             return method(a, b)
-        key = (a.expr, b.expr, a.pytype, b.pytype, a.shape_env is b.shape_env and id(a.shape_env))
+        key = (a.expr, b.expr, a.hint, b.hint, a.pytype, b.pytype, id(a.shape_env))
         if key not in answers:
             answers[key] = method(a, b)
         return answers[key]

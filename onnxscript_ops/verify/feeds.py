@@ -157,4 +157,4 @@ def _as_tensor(name: str, value: Any) -> torch.Tensor:
 
 
 def _listed(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names[:8])) + ", ..." * (len(names) > 8) or "none"
+    return ", ".join(map(repr, names[:8])) + " and others" * (len(names) > 8) or "none"

@@ -169,7 +169,7 @@ class Inquiry(contextlib.ExitStack):
                 f"{provider} handed every node back to the CPU, so this says nothing about it."
             )
         elif back:
-            names = ", ".join(back[:5]) + ", ..." * (len(back) > 5)
+            names = ", ".join(back[:5]) + " and others" * (len(back) > 5)
             self.note(f"{provider} handed {len(back)} of its nodes back to the CPU: {names}.")
 
     def _culprit(self, fault: Fault, probe: Probe, run: Run) -> Culprit:

@@ -93,7 +93,7 @@ def capture(
         warnings.warn(
             f"Python branches on a dynamic size at {', '.join(places)}. The graph holds the branch "
             "that the example took, and may be wrong at sizes that take the other. Use torch.cond, "
-            "bound the axis with Dim(min=, max=), or try other sizes with verify=True.",
+            "or bound the axis with Dim(min=, max=).",
             stacklevel=4,
         )
     return program

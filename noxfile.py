@@ -11,7 +11,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import nox
@@ -20,7 +20,8 @@ nox.options.sessions = ["lint", "typecheck", "test"]
 
 ROOT = Path(__file__).resolve().parent
 PYPROJECT = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
-TORCH = "2.13.0"
+TORCH = "torch==2.13.0"
+LATER_TORCH = ("torch==2.14.1", "torchvision==0.29.1")
 CPU_WHEELS = "https://download.pytorch.org/whl/cpu"
 SUITE = "tests/consistency/test_overloads.py"
 IN_PARALLEL = ["--numprocesses=auto", "--dist=worksteal"]
@@ -36,17 +37,18 @@ def pip(session: nox.Session, python: Path | str, *arguments: str) -> None:
     run(session, python, "-m", "pip", "install", "--quiet", "--no-compile", *arguments)
 
 
-def install_torch(session: nox.Session, python: Path | str, version: str) -> None:
-    """On Linux the usual wheel brings gigabytes of CUDA, so look for a CPU build first."""
+def install_torch(session: nox.Session, python: Path | str, *pins: str) -> None:
+    """On Linux the usual wheels bring gigabytes of CUDA, so look for CPU builds first."""
     if sys.platform == "linux":
         for place in ([], ["--index-url", CPU_WHEELS, "--retries=1", "--timeout=15"]):
             try:
-                pip(session, python, "--no-deps", f"torch=={version}+cpu", *place)
-                return
+                pip(session, python, "--no-deps", *(f"{pin}+cpu" for pin in pins), *place)
+                break
             except nox.command.CommandFailed:
                 continue
-        session.warn(f"No CPU build of torch {version} can be had: installing the usual one.")
-    pip(session, python, f"torch=={version}")
+        else:
+            session.warn(f"No CPU build of {pins[0]} can be had: installing the usual one.")
+    pip(session, python, *pins)  # after a CPU build, only what that depends on
 
 
 def prepared(name: str, recipe: str, install: Callable[[Path], None]) -> Path:
@@ -150,7 +152,9 @@ def runtime_package(session: nox.Session, requirement: str) -> Path:
 
 def on_runtime(session: nox.Session, runtime: str, target: str, share: str, **env: str) -> None:
     """The suite on another runtime: by default, the share that its known failures come from."""
-    files = [SUITE, "tests/verify/test_other_platforms.py"]
+    (variable,) = env  # it tells the tests that are about this runtime where to find it
+    tests = sorted((ROOT / "tests").rglob("test_*.py"))
+    files = [SUITE, *(str(file) for file in tests if variable in file.read_text("utf-8"))]
     options = [f"--runtime={runtime}", f"--target={target}", "--print-rows", "--quiet"]
     chosen = session.posargs or [f"--shard={share}", *IN_PARALLEL]
     pytest(session, project(session), *files, *options, *chosen, **env)
@@ -186,19 +190,21 @@ def web(session: nox.Session) -> None:
     on_runtime(session, f"web@{place}", "onnxruntime", "1/16", ONNXSCRIPT_OPS_WEB=place)
 
 
-def with_versions(session: nox.Session, *requirements: str, torch: str = TORCH) -> None:
+def with_versions(
+    session: nox.Session, *requirements: str, torch: Sequence[str] = (TORCH,)
+) -> None:
     """Run the tests in the session's own environment. These take long: run them by hand."""
     python = session.virtualenv.bin + os.sep + "python"
-    install_torch(session, python, torch)
+    install_torch(session, python, *torch)
     pip(session, python, *requirements, "--editable", ".[test]")
     pytest(session, python, *(session.posargs or ["--quiet", *IN_PARALLEL]))
 
 
 @nox.session(reuse_venv=True)
-@nox.parametrize("version", [TORCH, "2.14.1"], ids=[TORCH, "2.14.1"])
-def torch(session: nox.Session, version: str) -> None:
-    """Run the tests with one version of PyTorch."""
-    with_versions(session, torch=version)
+@nox.parametrize("pins", [nox.param((TORCH,), id="2.13"), nox.param(LATER_TORCH, id="2.14")])
+def torch(session: nox.Session, pins: Sequence[str]) -> None:
+    """Run the tests with one version of PyTorch, and with the later one torchvision's too."""
+    with_versions(session, torch=pins)
 
 
 @nox.session(reuse_venv=True)

@@ -135,7 +135,6 @@ class Positional(torch.nn.Module):
 
 
 def verdict(architecture: str) -> tuple[str, str]:
-    quieten()
     torch.manual_seed(0)
     stage = "not built"
     try:
@@ -164,6 +163,7 @@ def verdict(architecture: str) -> tuple[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
     parser.add_argument("architectures", nargs="*", default=ARCHITECTURES, metavar="architecture")
+    quieten()
     counts: collections.Counter[str] = collections.Counter()
     warm_up = inputs("bert", 2, 4)  # so that each process finds PyTorch's tracer imported
     onnxscript_ops.export(shrunk("bert"), kwargs=warm_up, verbose=False)

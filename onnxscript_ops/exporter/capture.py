@@ -82,7 +82,10 @@ def capture(
             try:
                 program = attempt(shapes)
             except Exception as error:
-                program = attempt(_narrowed(shapes, error))
+                program = attempt(shapes := _narrowed(shapes, error))
+            if not torch_adapter.fits_its_examples(program):
+                with torch_adapter.small_sizes_fixed():
+                    program = attempt(shapes)
         except Exception as error:
             place = origin.source_line("".join(traceback.format_tb(error.__traceback__)))
             raise ExportError(

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from onnxscript_ops import export
+from onnxscript_ops.exporter.torch_adapter import shape_kernels
 from tests import support
 from tests.support import DYNAMIC
 
@@ -109,3 +110,12 @@ def test_another_default_dtype(dtype):
         support.check(model, torch.arange(5), dynamic=[{0: DYNAMIC}])
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("mended", [True, False])
+def test_an_example_size_of_one_is_not_equated_with_the_size_it_broadcasts_to(mended, monkeypatch):
+    if not mended:  # then the check after the capture must notice
+        monkeypatch.setattr(shape_kernels, "_broadcast_shape", shape_kernels._fake_broadcast_shape)
+    x, y = torch.randn(4, 3), torch.randn(1, 3)
+    replay = [(torch.randn(6, 5), torch.randn(1, 5))]
+    support.check(lambda x, y: ((x + y) * y.shape[0], y.var()), x, y, replay=replay, dynamic=True)

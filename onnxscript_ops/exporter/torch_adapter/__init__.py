@@ -27,6 +27,8 @@ from onnxscript_ops.exporter.torch_adapter.stock import (
 )
 from onnxscript_ops.exporter.torch_adapter.tracing import (
     capturing,
+    fits_its_examples,
     is_constraint_violation,
+    small_sizes_fixed,
     uncompiled,
 )

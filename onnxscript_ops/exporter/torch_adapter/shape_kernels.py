@@ -15,6 +15,7 @@ from torch.utils._sympy.value_ranges import ValueRanges
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _fake_unique = fake_impls._unique
+_fake_broadcast_shape = fake_impls.infer_size
 
 
 def _ctc_loss(
@@ -106,15 +107,32 @@ _NETWORKS = [
 ]
 
 
+def _example(size: Any) -> int | None:
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def _fix_at_one(size: Any) -> None:
+    if isinstance(size, torch.SymInt):
+        torch._check(size == 1)
+        if size.node.expr.is_Symbol:  # left to itself, PyTorch keeps 2 in the range
+            size.node.shape_env.var_to_range[size.node.expr] = ValueRanges(1, 1)
+
+
 def _squeeze(decomposition: Any, x: torch.Tensor, dim: Any = None) -> torch.Tensor:
     """A dynamic size is taken not to be 1, which would keep an axis that the example drops."""
     dims = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
     for size in [x.shape[axis] for axis in dims if x.ndim]:
-        if isinstance(size, torch.SymInt) and size.node.hint == 1:
-            torch._check(size == 1)
-            if size.node.expr.is_Symbol:  # left to itself, PyTorch keeps 2 in the range
-                size.node.shape_env.var_to_range[size.node.expr] = ValueRanges(1, 1)
+        if _example(size) == 1:
+            _fix_at_one(size)
     return decomposition(x) if dim is None else decomposition(x, dim)
+
+
+def _broadcast_shape(a: Any, b: Any) -> Any:
+    """PyTorch would equate a dynamic size whose example is 1 with the one it is spread over."""
+    for one, other in (*zip(reversed(a), reversed(b)), *zip(reversed(b), reversed(a))):
+        if _example(one) == 1 and _example(other) not in (1, None):
+            _fix_at_one(one)
+    return _fake_broadcast_shape(a, b)
 
 
 def _broadcast_first(decomposition: Any, a: Any, b: Any) -> torch.Tensor:
@@ -150,6 +168,7 @@ def shape_kernels() -> Iterator[None]:
     """These give no values, so they are only for where every tensor is fake."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(fake_impls, "_unique", _unique))
+        stack.enter_context(mock.patch.object(fake_impls, "infer_size", _broadcast_shape))
         lstsq = {torch.ops.aten.linalg_lstsq.default: _lstsq}
         stack.enter_context(mock.patch.dict(fake_impls.op_implementations_dict, lstsq))
         table = _decomp.decomposition_table

@@ -91,5 +91,24 @@ def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
     return model if model._forward_hooks or model._forward_pre_hooks else model._orig_mod
 
 
+def fits_its_examples(program: torch.export.ExportedProgram) -> bool:
+    """Taking a dynamic size not to be 0 or 1, PyTorch may assume what the example disproves."""
+    for node in program.graph.nodes:
+        fake = node.meta.get("val")
+        if node.op == "placeholder" and isinstance(fake, torch.Tensor):
+            for size in (size.node for size in fake.shape if isinstance(size, torch.SymInt)):
+                assumed = size.expr.xreplace(size.shape_env.backed_var_to_val)
+                if size.hint is not None and assumed != size.hint:
+                    return False
+    return True
+
+
+@contextlib.contextmanager
+def small_sizes_fixed() -> Iterator[None]:
+    """Inside `capturing`: an example size of 0 or 1 is static, as it is in `torch.export`."""
+    with torch.fx.experimental._config.patch(backed_size_oblivious=False):  # type: ignore[attr-defined]
+        yield
+
+
 def is_constraint_violation(error: BaseException) -> bool:
     return isinstance(error, torch._dynamo.exc.UserError)

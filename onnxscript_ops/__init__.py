@@ -1,5 +1,6 @@
 """PyTorch to ONNX: what we export equals PyTorch, or we refuse and say why."""
 
+from onnxscript_ops import versions  # noqa: F401  # first, so that its message is the one seen
 from onnxscript_ops.errors import ExportError
 from onnxscript_ops.exporter.evaluation import evaluate
 from onnxscript_ops.exporter.pipeline import export

@@ -51,7 +51,7 @@ def run(program, *args, threads=1):
 
 
 def check(model, *args, replay=(), threads=1, rtol=None, atol=None, **options):
-    """Export with `args`, and compare on them and on each tuple in `replay`. Returns the program."""
+    """Export with `args`, compare on them and on each of `replay`, and return the program."""
     program = export(model, *args, **options)
     for feed in (args, *replay):
         with torch.no_grad():

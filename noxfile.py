@@ -29,7 +29,8 @@ IN_PARALLEL = ["--numprocesses=auto", "--dist=worksteal"]
 
 def run(session: nox.Session, *command: str | Path, env: dict[str, str] | None = None) -> None:
     """Commands inherit the caller's variables, such as HF_HUB_* and pip's."""
-    session.run(*map(str, command), env=env, external=True)
+    cached = {"PYTHONDONTWRITEBYTECODE": ""}  # or PyTorch would be compiled at every start
+    session.run(*map(str, command), env={**cached, **(env or {})}, external=True)
 
 
 def pip(session: nox.Session, python: Path | str, *arguments: str) -> None:

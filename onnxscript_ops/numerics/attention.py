@@ -29,6 +29,7 @@ from onnxscript_ops.graph import (
     where,
     wide,
 )
+from onnxscript_ops.numerics import gathering
 
 _ATTENTION_SINCE = 23
 
@@ -62,9 +63,7 @@ def as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
 
 def unexpanded(mask: Tensor) -> Tensor:
     """The mask before it was repeated for every head or query, since Add broadcasts anyway."""
-    while source := mask.made_by("Expand"):
-        mask = source[0]
-    return mask if mask.ndim else reshape(mask, [1])
+    return gathering.unexpanded(mask if mask.ndim else reshape(mask, [1]))
 
 
 def unrepeated(x: Tensor) -> Tensor:
@@ -162,12 +161,12 @@ def _may_hide_a_row(mask: Tensor) -> bool:
 
 
 def _never_minus_infinity(x: Tensor) -> bool:
-    if x.value is not None:
-        return not (x.value == -torch.inf).any()
+    if (known := x.weight if x.value is None else x.value) is not None:
+        return not (known == -torch.inf).any()
     if choices := x.made_by("Where"):
         return all(map(_never_minus_infinity, choices[1:]))
-    source = x.made_by("Reshape") or x.made_by("Unsqueeze") or x.made_by("Expand")
-    return source is not None and _never_minus_infinity(source[0])
+    sources = map(x.made_by, ("Reshape", "Unsqueeze", "Expand", "Transpose", "Gather"))
+    return any(source and _never_minus_infinity(source[0]) for source in sources)
 
 
 def bias_and_guard(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Callable[[Tensor], Tensor]]:

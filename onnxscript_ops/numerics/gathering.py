@@ -49,6 +49,12 @@ def element_numbers(rows: Tensor, width: Dim) -> Tensor:
     return flatten(rows if width == 1 else unsqueeze(flatten(rows) * width, 1) + arange(width))
 
 
+def counts_from_zero(x: Tensor) -> bool:
+    """Whether it is provably 0, 1, 2 and so on."""
+    bounds = x.made_by("Range")
+    return bounds is not None and (bounds[0].literal, bounds[2].literal) == (0, 1)
+
+
 def unexpanded(x: Tensor) -> Tensor:
     """What `x` was broadcast from, at the same rank: its size is 1 wherever `x` just repeats."""
     rank = x.ndim

@@ -10,6 +10,7 @@ import torch
 from onnxscript_ops import graph
 from onnxscript_ops.graph import Complex, Numeric, Scalar, Tensor, convert, full
 from onnxscript_ops.numerics import elementary
+from onnxscript_ops.numerics.gathering import counts_from_zero
 from onnxscript_ops.registry import COMMON, NATIVE, aten, implements
 
 
@@ -52,8 +53,7 @@ def _counts_up(x: Tensor) -> bool:
     """Whether it holds only numbers from a range that starts at 0."""
     while source := x.made_by("Reshape") or x.made_by("Unsqueeze") or x.made_by("Slice"):
         x = source[0]
-    bounds = x.made_by("Range")
-    return bounds is not None and (bounds[0].literal, bounds[2].literal) == (0, 1)
+    return counts_from_zero(x)
 
 
 @implements(aten.isnan.default, complex=NATIVE)

@@ -9,6 +9,7 @@ import torch
 from onnxscript_ops import graph as g
 from onnxscript_ops.graph import Dim, Numeric, Tensor, op, product, replaced
 from onnxscript_ops.numerics.gathering import (
+    counts_from_zero,
     gather_slices,
     linear_index,
     row_index,
@@ -67,8 +68,30 @@ def _select(x: Numeric, indices: list[Tensor | None]) -> _Selection:
 
 @implements(aten.index.Tensor, aten._unsafe_index.Tensor, complex=NATIVE)
 def index(x: Numeric, indices: list[Index | None]) -> Numeric:
+    if (corner := _corner(x, indices)) is not None:
+        return corner
     chosen = _select(x, indices)
     return gather_slices(chosen.merged, chosen.index, chosen.axis)
+
+
+def _corner(x: Numeric, indices: list[Tensor | None]) -> Numeric | None:
+    """`x[arange(m)[:, None], arange(n)]` is `x[:m, :n]`. It is how transformers reads its masks."""
+    ranges = [index for index in indices if index is not None and _is_range(index)]
+    if len(ranges) < len(indices):
+        return None
+    spread = [[back for back, n in enumerate(index.shape[::-1]) if n != 1] for index in ranges]
+    if any(len(backs) != 1 for backs in spread) or any(a <= b for a, b in zip(spread, spread[1:])):
+        return None
+    shape = g.broadcast_shape(*(index.shape for index in ranges))
+    for axis, index in enumerate(ranges):
+        x = g.narrow(x, axis, 0, index.numel)
+    return g.reshape(x, [*shape, *x.shape[len(ranges) :]])
+
+
+def _is_range(index: Tensor) -> bool:
+    while source := index.made_by("Reshape") or index.made_by("Unsqueeze"):
+        index = source[0]
+    return counts_from_zero(index)
 
 
 @implements(

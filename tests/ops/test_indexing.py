@@ -269,3 +269,24 @@ def test_bags_of_one_length_need_no_scatter():
 def test_a_split_whose_count_depends_on_a_dynamic_size_is_pointed_out():
     with pytest.warns(UserWarning, match=r"test_indexing.py:\d+ cuts a dynamic axis.* 3 pieces"):
         check(lambda x: x.split(4), torch.randn(10), replay=[(torch.randn(12),)], dynamic=True)
+
+
+@pytest.mark.parametrize(
+    ("read", "gathers"),
+    [
+        (lambda x, i, j: x[i[:, None, None], j], False),
+        (lambda x, i, j: x[i], False),
+        (lambda x, i, j: x[i, j[:, None]], True),
+        (lambda x, i, j: x[i, i], True),
+        (lambda x, i, j: x[:, j], True),
+        (lambda x, i, j: x[i[:, None], j + 1], True),
+    ],
+)
+def test_indexing_by_ranges_in_order_needs_no_gather(read, gathers):
+    def model(x, y):
+        return read(x, torch.arange(y.shape[0]), torch.arange(y.shape[1]))
+
+    x, dynamic = torch.randn(6, 7, 2), [None, dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)]
+    replay = [(x, torch.ones(1, 6)), (x, torch.ones(5, 1))]
+    program = check(model, x, torch.ones(3, 4), replay=replay, dynamic=dynamic)
+    assert any(name.startswith("Gather") for name in op_types(program)) == gathers

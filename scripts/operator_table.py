@@ -30,6 +30,10 @@ is ATen's, and the overloads of an operator follow it in brackets unless `defaul
 Operators that other libraries define are translated once that library is imported: torchvision's,
 `quantized_decomposed` and `torch.onnx.ops`. They are not listed here; `tests/ops/` tests them.
 """
+UNTRACEABLE = """\
+A few of these are not tested, and may not export: those that give a Python bool (`equal`,
+`allclose`), a sparse tensor, or a dtype that the suite does not have (`chalf`, `hash_tensor`).
+"""
 FAILURES = {
     "refused": "refused at export",
     "wrong": "other results",
@@ -90,7 +94,7 @@ def page() -> str:
             ["Module of `onnxscript_ops.ops`", "Overloads"],
             ([f"`{module}`", names(ops)] for module, ops in sorted(by_module.items())),
         ),
-        "Left to PyTorch's decompositions": names(decomposed - never) + "\n",
+        "Left to PyTorch's decompositions": f"{names(decomposed - never)}\n\n{UNTRACEABLE}",
         "Known limits": failures([row for row in verified if row.on == known.On()], False),
         "Known failures of one platform": failures(
             [row for row in verified if row.on != known.On()], True

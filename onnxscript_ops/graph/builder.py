@@ -263,7 +263,7 @@ def _unbound_dtype(
 
 
 def _attribute(known: Signature, name: str, value: Any) -> ir.Attr:
-    kind = ir.AttributeType(known.attributes[name].type.value)
+    kind = ir.AttributeType(known.attributes[name].type.value)  # type: ignore[attr-defined]
     if isinstance(value, torch.Tensor):
         value = StoredTensor(value)
     elif kind == ir.AttributeType.INT:

@@ -46,7 +46,7 @@ def _cubic(a: float) -> Filter:
         far = ((a * d - 5 * a) * d + 8 * a) * d - 4 * a
         return where(d < 1, near, where(d < 2, far, 0))
 
-    taps = [[0, 1, 0, 0], [a, 0, -a, 0], [-2 * a, -a - 3, 2 * a + 3, a], [a, a + 2, -a - 2, -a]]
+    taps = ((0, 1, 0, 0), (a, 0, -a, 0), (-2 * a, -a - 3, 2 * a + 3, a), (a, a + 2, -a - 2, -a))
     return Filter(2, weight, taps)
 
 

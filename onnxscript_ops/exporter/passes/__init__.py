@@ -1,4 +1,4 @@
-"""Changes to a finished graph. None alters a result, and each takes time linear in the graph."""
+"""Changes to a finished graph. Each keeps the formula, and takes time linear in the graph."""
 
 from __future__ import annotations
 

@@ -96,7 +96,8 @@ def fits_its_examples(program: torch.export.ExportedProgram) -> bool:
     for node in program.graph.nodes:
         fake = node.meta.get("val")
         if node.op == "placeholder" and isinstance(fake, torch.Tensor):
-            for size in (size.node for size in fake.shape if isinstance(size, torch.SymInt)):
+            shape: Any = fake.shape
+            for size in (size.node for size in shape if isinstance(size, torch.SymInt)):
                 assumed = size.expr.xreplace(size.shape_env.backed_var_to_val)
                 if size.hint is not None and assumed != size.hint:
                     return False

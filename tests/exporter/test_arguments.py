@@ -307,7 +307,7 @@ def test_it_is_silent_unless_asked(capfd):
 
 FRESH_PROCESS = """
 import hashlib, logging, sys, warnings
-import onnxscript, torch
+import onnxscript.evaluator, torch
 
 def state():
     return (

@@ -1,5 +1,7 @@
 """Branches, loops and regions."""
 
+import warnings
+
 import torch
 from parameterized import parameterized
 from torch import nn
@@ -69,7 +71,9 @@ def test_scan_with_several_carries_and_outputs(reverse):
         return torch.randn(width), torch.randn(steps, width), torch.randn(())
 
     dynamic = [{0: DYNAMIC}, {0: DYNAMIC, 1: DYNAMIC}, None]
-    support.check(model, *feed(4, 3), replay=[feed(1, 5), feed(7, 2)], dynamic=dynamic)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Python branches")  # those of dynamo's guards do not count
+        support.check(model, *feed(4, 3), replay=[feed(1, 5), feed(7, 2)], dynamic=dynamic)
 
 
 def test_map_with_a_branch_inside():

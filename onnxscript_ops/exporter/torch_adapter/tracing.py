@@ -70,7 +70,8 @@ def _branches_on_sizes() -> Iterator[set[tuple[str, int]]]:
 
     def noted(condition: torch.SymBool) -> bool:
         frame = sys._getframe(1)
-        if not frame.f_code.co_filename.startswith(TORCH_FOLDER):
+        is_generated = "__name__" not in frame.f_globals and frame.f_code.co_name == "guard"
+        if not frame.f_code.co_filename.startswith(TORCH_FOLDER) and not is_generated:
             if not (statically_known_true(condition) or statically_known_false(condition)):
                 branches.add((frame.f_code.co_filename, frame.f_lineno))
         return decide(condition)

@@ -21,7 +21,7 @@ from typing import Any
 import torch
 
 import onnxscript_ops
-from benchmarks.case import Case, Function, apart, feed, load, quieten
+from benchmarks.case import Case, Function, apart, feed, load, one_call, quieten
 
 COLUMNS = ("latency", "export", "memory", "nodes", "vs_eager")
 SESSIONS = 4  # each lays its buffers out differently, which alone can move a time by 30%
@@ -34,21 +34,13 @@ def built(build: Callable[[], Case]) -> Case:
     return build()
 
 
-def export_cost(
-    build: Callable[[], Case], ours: bool, opset: int | None, path: Path
-) -> list[float]:
-    """CPU seconds to export and save, peak memory, and nodes."""
-    export = onnxscript_ops.export if ours else torch.onnx.export
+def export_cost(build: Callable[[], Case], ours: dict[str, Any] | None, path: Path) -> list[float]:
+    """CPU seconds to export and save, peak memory, and nodes. `ours` is None for stock."""
+    export = torch.onnx.export if ours is None else functools.partial(onnxscript_ops.export, **ours)
     case = built(build)
     export(Function(torch.relu), (torch.ones(2),), verbose=False)  # imports are not counted
     start = time.process_time()
-    program = export(
-        case.model,
-        case.args,
-        dynamic_shapes=case.dynamic_shapes,
-        opset_version=opset,
-        verbose=False,
-    )
+    program = export(case.model, case.args, dynamic_shapes=case.dynamic_shapes, verbose=False)
     program.save(path)
     seconds = time.process_time() - start
     nodes = sum(node.op_type != "Constant" for node in program.model.graph.all_nodes())
@@ -64,7 +56,7 @@ def latencies(build: Callable[[], Case], paths: list[Path], provider: str) -> li
     case = built(build)
     torch.set_grad_enabled(False)
     sessions = [load(str(path), provider=provider) for path in paths]
-    runs: list[Any] = [functools.partial(s.run, None, feed(s, case.args)) for s in sessions]
+    runs: list[Any] = [one_call(session, feed(session, case.args)) for session in sessions]
     runs.append(functools.partial(case.model, *case.args))
     clock = time.process_time if provider == "CPU" else time.perf_counter
     best = [float("inf")] * len(runs)
@@ -78,15 +70,15 @@ def latencies(build: Callable[[], Case], paths: list[Path], provider: str) -> li
     return best
 
 
-def gains(build: Callable[[], Case], opset: int | None, provider: str) -> list[float]:
+def gains(build: Callable[[], Case], ours: dict[str, Any], provider: str) -> list[float]:
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, "stock.onnx"), Path(folder, "ours.onnx")]
-        stock_cost = apart(export_cost, build, False, None, paths[0])
-        our_cost = apart(export_cost, build, True, opset, paths[1])
+        stock_cost = apart(export_cost, build, None, paths[0])
+        our_cost = apart(export_cost, build, ours, paths[1])
         apart(check, build, paths[1], provider)
         trials = [apart(latencies, build, paths, provider) for _ in range(SESSIONS)]
-    stock, ours, eager = map(min, zip(*trials))
-    return [stock / ours, *(a / b for a, b in zip(stock_cost, our_cost)), eager / ours]
+    stock, graph, eager = map(min, zip(*trials))
+    return [stock / graph, *(a / b for a, b in zip(stock_cost, our_cost)), eager / graph]
 
 
 def main() -> None:
@@ -95,7 +87,9 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a regular expression on the case's name")
     parser.add_argument("--opset", type=int, help="for our graph; stock's stays at its default")
     parser.add_argument("--provider", default="CPU", help="such as CUDA; eager stays on the CPU")
+    parser.add_argument("--target", default="onnxruntime", help="for our graph")
     options = parser.parse_args()
+    ours = {"opset_version": options.opset, "target": options.target}
 
     failed = False
     for group in [options.group] if options.group else ["blocks", "models"]:
@@ -105,7 +99,7 @@ def main() -> None:
             if not name.startswith("case_") or not re.search(options.only, name[5:]):
                 continue
             try:
-                rows.append(gains(build, options.opset, options.provider))
+                rows.append(gains(build, ours, options.provider))
                 print(name[5:], *(f"{gain:.2f}" for gain in rows[-1]), sep="\t", flush=True)
             except Exception as error:
                 failed = True

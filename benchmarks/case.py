@@ -65,7 +65,25 @@ def load(
 ) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
-    return onnxruntime.InferenceSession(model, options, providers=[f"{provider}ExecutionProvider"])
+    name = f"{provider}ExecutionProvider"
+    # By default CUDA multiplies float32 matrices with ten bits of mantissa, which no check passes.
+    settings = {"use_tf32": "0"} if provider == "CUDA" else {}
+    session = onnxruntime.InferenceSession(model, options, providers=[(name, settings)])
+    if name not in session.get_providers():
+        raise RuntimeError(f"{name} did not start, and the CPU took its place")
+    return session
+
+
+def one_call(session: onnxruntime.InferenceSession, inputs: dict[str, Any]) -> Callable[[], Any]:
+    """What is timed. On CUDA the tensors stay on the device, or the copies would hide the rest."""
+    if "CUDAExecutionProvider" not in session.get_providers():
+        return lambda: session.run(None, inputs)
+    binding = session.io_binding()
+    for name, array in inputs.items():
+        binding.bind_ortvalue_input(name, onnxruntime.OrtValue.ortvalue_from_numpy(array, "cuda"))
+    for output in session.get_outputs():
+        binding.bind_output(output.name, "cuda")
+    return lambda: (session.run_with_iobinding(binding), binding.synchronize_outputs())
 
 
 def quieten() -> None:

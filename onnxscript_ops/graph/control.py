@@ -56,10 +56,11 @@ def loop(
     kinds: list[Any] = [(x.dtype, [None] * x.ndim if resizes else x.shape) for x in initial]
     with builder.subgraph() as nodes:
         step, going, *carried = (
-            builder.wrap(ir.Value(), dtype, shape)
+            builder.wrap(ir.Value(), _carrier(dtype), shape)
             for dtype, shape in [(torch.int64, ()), (torch.bool, ()), *kinds]
         )
-        returned = list(body(step, *_unflatten(carried, state)))
+        received = [x.to(first.dtype) for x, first in zip(carried, initial)]
+        returned = list(body(step, *_unflatten(received, state)))
         flat = _flatten(returned)
         if [(x.dtype, x.ndim) for x in flat[: len(kinds)]] != [(x.dtype, x.ndim) for x in initial]:
             raise TypeError(f"a loop turns its state {initial} into {flat}")
@@ -73,6 +74,11 @@ def loop(
     ]
     limit = None if count is None else constant(count, torch.int64)
     return _unflatten(_node("Loop", [limit, start, *initial], {"body": graph}, kinds), returned)
+
+
+def _carrier(dtype: torch.dtype) -> torch.dtype:
+    """The type in which a value enters and leaves a subgraph. bfloat16 may do so from opset 16."""
+    return torch.float32 if dtype == torch.bfloat16 and current().opset < 16 else dtype
 
 
 def _flatten(values: Sequence[Numeric]) -> list[Tensor]:
@@ -95,6 +101,7 @@ def _graph(
     name: str, inputs: list[Tensor], results: list[Tensor], nodes: list[ir.Node]
 ) -> ir.Graph:
     outputs: list[ir.Value] = []
+    results = [x.to(_carrier(x.dtype)) for x in results]
     local = set(nodes)
     for x in results:
         # Each output must be the result of a node of this very graph, and be there once.
@@ -109,8 +116,11 @@ def _node(
     graphs: dict[str, ir.Graph],
     kinds: Sequence[tuple[torch.dtype, Sequence[Dim | None]]],
 ) -> list[Tensor]:
-    values = [None if x is None else x.ir for x in inputs]
+    values = [None if x is None else x.to(_carrier(x.dtype)).ir for x in inputs]
     attributes = [ir.AttrGraph(name, graph) for name, graph in graphs.items()]
     node = ir.Node("", op_type, values, attributes, num_outputs=len(kinds))
     current().append(node)
-    return [current().wrap(value, *kind) for value, kind in zip(node.outputs, kinds)]
+    return [
+        current().wrap(value, _carrier(dtype), shape).to(dtype)
+        for value, (dtype, shape) in zip(node.outputs, kinds)
+    ]

@@ -76,6 +76,17 @@ def test_scan_with_several_carries_and_outputs(reverse):
         support.check(model, *feed(4, 3), replay=[feed(1, 5), feed(7, 2)], dynamic=dynamic)
 
 
+def test_bfloat16_crosses_branches_and_loops_at_an_opset_that_lacks_it():
+    def model(total, xs):
+        def step(total, x):
+            return total + x, torch.cond(x[0] > 0, lambda: total * x, lambda: total - x)
+
+        return scan(step, total, xs)
+
+    total, xs = torch.randn(3).bfloat16(), torch.randn(6, 3).bfloat16()
+    support.check(model, total, xs, opset_version=14, **support.EXACT)
+
+
 def test_map_with_a_branch_inside():
     def model(xs, y):
         def row(x, y):

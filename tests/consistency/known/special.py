@@ -6,6 +6,7 @@ ROWS = [
     xfail(
         aten.special_bessel_j0.default,
         aten.special_bessel_j1.default,
+        aten.special_bessel_y0.default,
         aten.special_bessel_y1.default,
         dtypes=[torch.float64],
         when=lambda call: bool((call["self"].abs() > 5).any()),

@@ -179,8 +179,8 @@ def _as_array(tensor: torch.Tensor) -> np.ndarray:
 
 
 def _versions() -> dict[str, str]:
-    found = {}
-    for package in ("torch", "onnx", "onnxscript", "onnxscript-ops"):
+    found = {"torch": str(torch.__version__)}  # a wheel's own version may leave out the build
+    for package in ("onnx", "onnxscript", "onnxscript-ops"):
         try:
             found[package] = importlib.metadata.version(package)
         except importlib.metadata.PackageNotFoundError:

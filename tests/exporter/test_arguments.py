@@ -313,7 +313,7 @@ def state():
     return (
         onnxscript.evaluator.default(), torch.get_default_dtype(), torch.is_grad_enabled(),
         torch.get_num_threads(), torch.random.get_rng_state().tolist(), logging.root.level,
-        dict(torch._decomp.decomposition_table), torch.fx.config.get_config_copy(),
+        dict(torch._decomp.decomposition_table), dict(vars(torch.fx.config)),
     )
 
 import torch.fx.config, torch._decomp, torch._refs

@@ -87,8 +87,8 @@ def test_rms_norm_default_epsilon(dtype):
 @pytest.mark.parametrize("opset", [14, 20])
 @pytest.mark.parametrize("groups", [1, 2, 6])
 def test_group_norm_at_any_size(groups, opset):
-    sizes = [(1, 6, 1, 2), (0, 6, 2, 2), (2, 6, 0, 3), (1, 6, 300, 300)]
-    check(
+    sizes = [(1, 6, 1, 2), (0, 6, 2, 2), (1, 6, 300, 300)]
+    program = check(
         trained(nn.GroupNorm(groups, 6)),
         torch.randn(2, 6, 3, 4),
         replay=[(10 + torch.randn(size),) for size in sizes],
@@ -98,6 +98,8 @@ def test_group_norm_at_any_size(groups, opset):
         rtol=1e-4,
         atol=1e-4,
     )
+    (empty,) = run(program, torch.ones(2, 6, 0, 3))  # as PyTorch 2.13 gives; 2.14 raises
+    assert empty.shape == (2, 6, 0, 3)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])

@@ -136,6 +136,13 @@ def bench(session: nox.Session) -> None:
     run(session, project(session), "-m", "benchmarks", *session.posargs)
 
 
+@nox.session(reuse_venv=True)
+def plot(session: nox.Session) -> None:
+    """Draw docs/benchmarks.svg again, after a change to the tables on that page."""
+    session.install("matplotlib")
+    session.run("python", "scripts/plot_benchmarks.py")
+
+
 @nox.session(python=False)
 def sweep(session: nox.Session) -> None:
     """Export many model architectures, and compare each with PyTorch."""

@@ -40,7 +40,12 @@ def _covariance(x: torch.Tensor, **options: Any) -> torch.Tensor:
 
 
 def _unique(mode: Any, op: Any, x: Any, dim: int | None, *args: Any, **kwargs: Any) -> Any:
-    """PyTorch's fake unique_consecutive has the wrong rank for `dim=-1`."""
+    """PyTorch's fake unique_consecutive has the wrong rank for `dim=-1`.
+
+    The real one also takes a vector's `dim=0` as no `dim`, and gives only the results asked for.
+    """
+    if kwargs.get("unique_consecutive") and x.ndim == 1 and dim == 0:
+        dim = None
     return _fake_unique(mode, op, x, dim and dim % max(x.ndim, 1), *args, **kwargs)
 
 

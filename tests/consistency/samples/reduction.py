@@ -36,6 +36,7 @@ def unique(make):
 def unique_slices(make):
     yield call(make(3, 2).repeat_interleave(2, 0), True, True, 0)
     yield call(make(2, 3).repeat_interleave(3, 1), dim=-1)
+    yield call(make(3).repeat_interleave(2), False, True, 0)
 
 
 @samples(aten.histogramdd.int_bins)

@@ -13,4 +13,11 @@ ROWS = [
         failure="wrong",
         reason="Beyond 5, PyTorch's float64 result is off by up to 1e-6; ours agrees with SciPy",
     ),
+    xfail(
+        aten.special_airy_ai.default,
+        dtypes=[torch.float64],
+        when=lambda call: bool(((call["x"] > -3.2) & (call["x"] < -2.09)).any()),
+        failure="wrong",
+        reason="From -3.2 to -2.09, PyTorch's result is off by up to 3e-6; ours agrees with SciPy",
+    ),
 ]

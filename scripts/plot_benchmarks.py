@@ -9,7 +9,7 @@ from matplotlib import pyplot
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "benchmarks.md"
 #: The heading of each table, and the ticks of its panel.
-PANELS = {"Blocks": (1, 2, 5, 10, 20), "Models": (1, 1.1, 1.2, 1.3)}
+PANELS = {"Blocks": (1, 2, 5, 10, 20), "Models": (1, 1.1, 1.2, 1.3, 1.4)}
 
 
 def latency_gains(heading: str) -> dict[str, float]:

@@ -22,6 +22,11 @@ TARGETS: dict[str, tuple[int, str | None, tuple[str, ...]]] = {
         "onnxruntime-1.20.kernels.txt",
         ("onnxruntime.faults.txt", "onnxruntime-1.20.faults.txt"),
     ),
+    "onnxruntime-cuda": (
+        22,  # from 23, the provider can crash on an Attention node
+        "onnxruntime.kernels.txt",
+        ("onnxruntime.faults.txt", "onnxruntime-cuda.faults.txt"),
+    ),
     "openvino": (
         21,
         "onnxruntime-1.20.kernels.txt",

@@ -11,6 +11,8 @@ from onnxscript_ops.verify.blame import Verdict
 from onnxscript_ops.verify.graph import all_nodes
 from onnxscript_ops.verify.instrument import float16_values
 
+_PRODUCTS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
+
 
 def advise(verdict: Verdict, symptom: str) -> str:
     graph, platform = verdict.probe.graph, verdict.probe.runtime.platform
@@ -31,14 +33,24 @@ def advise(verdict: Verdict, symptom: str) -> str:
         )
     if on_cpu and symptom == "load" and not ours and "torch" in graph.proto.producer_name:
         return "Export with onnxscript_ops.export, which goes round kernels that the runtime lacks."
-    halves = float16_values(graph, verdict.piece) or any(
-        verdict.probe.reference.values[name].dtype == torch.float16 for name in verdict.piece.inputs
-    )
+    dtypes = {verdict.probe.reference.values[name].dtype for name in verdict.piece.inputs}
+    halves = float16_values(graph, verdict.piece) or torch.float16 in dtypes
     if platform.provider == "OpenVINO" and symptom == "values" and halves:
         return (
             "OpenVINO holds float16 in float32, and does not round. "
             'onnxscript_ops.export(..., target="openvino") rounds by arithmetic.'
         )
+    if platform.provider == "CUDA" and symptom == "values":
+        if op_types & _PRODUCTS and verdict.probe.runtime.options.get("use_tf32") != "0":
+            return (
+                "By default CUDA multiplies float32 matrices with ten bits of mantissa. "
+                "Set the provider's option use_tf32=0."
+            )
+        if "Softmax" in op_types and torch.float64 in dtypes:
+            return (
+                "CUDA's float64 Softmax has only the precision of float32. "
+                'onnxscript_ops.export(..., target="onnxruntime-cuda") spells it out.'
+            )
     if on_cpu and not ours and "Cast" in op_types and halves:
         return (
             "The runtime computes float16 in float32, and drops the rounding next to a cast. "

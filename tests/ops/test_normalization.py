@@ -145,3 +145,10 @@ def test_softmax_of_rows_that_are_not_finite(dtype):
     values = torch.tensor([torch.nan, torch.inf, -torch.inf, 1.0, -800.0], dtype=dtype)
     rows = torch.cartesian_prod(values, values, values)
     check(lambda x: (x.softmax(1), x.log_softmax(1), aten._safe_softmax(x, 1)), rows)
+
+
+def test_float64_softmax_is_spelled_out_for_cuda():
+    x = torch.randn(5, 4, dtype=torch.float64) * 300
+    x[0], x[1, 2], x[2, 1], x[3, 0] = -torch.inf, torch.nan, torch.inf, -torch.inf
+    program = check(lambda x: x.softmax(1), x, target="onnxruntime-cuda", rtol=1e-12, atol=1e-300)
+    assert "Softmax" not in op_types(program)

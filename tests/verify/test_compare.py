@@ -1,5 +1,7 @@
 """`compare` on hand-written ONNX, with runtimes that are wrong in known ways."""
 
+import dataclasses
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -163,3 +165,21 @@ def test_pickled_code_is_not_run(local, tmp_path):
         with pytest.raises(InputError, match="more than plain tensors"):
             compare(chain("Neg"), tmp_path / name, runtime=local)
     assert not (tmp_path / "sprung").exists()
+
+
+@pytest.mark.parametrize(
+    ("node", "does", "options", "advice"),
+    [
+        ("MatMul(x, x)", "Mul", {}, "use_tf32=0"),
+        ("MatMul(x, x)", "Mul", {"use_tf32": "0"}, "another version"),
+        ("Softmax(x)", "Neg", {}, 'target="onnxruntime-cuda"'),
+    ],
+)
+def test_known_faults_of_cuda_get_their_own_advice(local, node, does, options, advice):
+    dtype = "double" if node.startswith("Softmax") else "float"
+    runtime = with_wrong_kernel(node.partition("(")[0], does)
+    runtime.platform = dataclasses.replace(runtime.platform, provider="CUDA")
+    runtime.options = options
+    model = parse(f"g ({dtype}[4, 4] x) => ({dtype}[4, 4] y) {{ y = {node} }}")
+    (culprit,) = compare(model, runtime=runtime, against=local).culprits
+    assert advice in culprit.advice

@@ -38,6 +38,12 @@ def layer_normalization(
     return y.to(dtype), mean + rest, rstd
 
 
+@way_round("Softmax", torch.float64)
+def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
+    powers = op.Exp(x - reduce_max(x, axis, keepdim=True))
+    return powers / reduce_sum(powers, axis, keepdim=True)
+
+
 @way_round("LogSoftmax", torch.float64)
 def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
     shifted = x - reduce_max(x, axis, keepdim=True)

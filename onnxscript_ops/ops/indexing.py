@@ -151,6 +151,7 @@ def take_along_dim(x: Tensor, indices: Index, dim: int | None) -> Tensor:
     if x.ndim == 0:
         return x
     shape = g.broadcast_shape(replaced(x.shape, dim, 1), replaced(indices.shape, dim, 1))
+    indices = indices % g.size_max(x.shape[dim], 1)  # unlike gather, it wraps any index
     x, indices = (g.expand(t, replaced(shape, dim, t.shape[dim])) for t in (x, indices))
     return gather(x, dim, indices)
 

@@ -290,3 +290,8 @@ def test_indexing_by_ranges_in_order_needs_no_gather(read, gathers):
     replay = [(x, torch.ones(1, 6)), (x, torch.ones(5, 1))]
     program = check(model, x, torch.ones(3, 4), replay=replay, dynamic=dynamic)
     assert any(name.startswith("Gather") for name in op_types(program)) == gathers
+
+
+@pytest.mark.parametrize("shape", [(3, 4), (2, 1), (3, 0)])
+def test_take_along_dim_wraps_any_index(shape):
+    check(lambda x, i: x.take_along_dim(i, 1), torch.randn(shape), torch.randint(-20, 20, shape))

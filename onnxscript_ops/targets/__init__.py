@@ -23,7 +23,7 @@ TARGETS: dict[str, tuple[int, str | None, tuple[str, ...]]] = {
         ("onnxruntime.faults.txt", "onnxruntime-1.20.faults.txt"),
     ),
     "onnxruntime-cuda": (
-        22,  # from 23, the provider can crash on an Attention node
+        24,  # at 28, the provider crashes on a causal Attention node
         "onnxruntime.kernels.txt",
         ("onnxruntime.faults.txt", "onnxruntime-cuda.faults.txt"),
     ),

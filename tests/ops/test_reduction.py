@@ -256,3 +256,15 @@ def test_covariances_are_captured_and_serve_any_number_of_observations():
 
     dynamic = [{1: DYNAMIC}, {0: DYNAMIC}, {0: DYNAMIC}]
     check(model, *make(6), dynamic=dynamic, replay=[make(40)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64, torch.int64])
+def test_extremes_for_cuda_are_exact_at_the_ends_of_the_range(dtype):
+    def model(x):
+        return x.amax(1), x.amin(1, keepdim=True), x.amax(), *x.sort(stable=True), x.topk(2)[0]
+
+    floats = dtype.is_floating_point
+    low, high = (-torch.inf, torch.inf) if floats else (-(2**63), 2**63 - 1)
+    rows = [[low] * 3, [high] * 3, [high - 2, high - 1, 3], [low + 2, low + 1, -1], [-5, 7, -6]]
+    x = torch.tensor(rows, dtype=dtype)
+    check(model, x, target="onnxruntime-cuda", dynamic=True, replay=[(x.T,)], rtol=0, atol=0)

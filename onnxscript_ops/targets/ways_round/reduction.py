@@ -28,18 +28,18 @@ _MOST_TERMS = 4096
 _MOST_CONTIGUOUS_TERMS = 32768
 
 
-def _axes(x: Tensor, axes: Tensor | list[int] | None) -> list[int]:
+def listed_axes(x: Tensor, axes: Tensor | list[int] | None) -> list[int]:
     if isinstance(axes, Tensor):
         return axes_of([operator.index(axis) for axis in axes.entries or ()], x.ndim)
     return axes_of(axes, x.ndim)
 
 
-def _is_plain(axes: Tensor | list[int] | None, noop_with_empty_axes: int) -> bool:
+def is_plain(axes: Tensor | list[int] | None, noop_with_empty_axes: int) -> bool:
     """Whether the axes are known now, and an empty list of them means all."""
     return not noop_with_empty_axes and (not isinstance(axes, Tensor) or axes.value is not None)
 
 
-def _raw(op_type: str, x: Tensor, axes: list[int], keepdims: int) -> Tensor:
+def bare_reduction(op_type: str, x: Tensor, axes: list[int], keepdims: int) -> Tensor:
     shape = reduced_shape(x.shape, axes, bool(keepdims))
     return kernel(op_type, x, axes, keepdims=keepdims, shape=shape)
 
@@ -56,15 +56,15 @@ def _without_drift(
     op_type: str, x: Tensor, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Tensor:
     """A long or dynamic sum is finished in float64, after its short last axes in float32."""
-    if not _is_plain(axes, noop_with_empty_axes):
+    if not is_plain(axes, noop_with_empty_axes):
         return NotImplemented
-    axes, dtype, x = _axes(x, axes), x.dtype, x.to(torch.float32)
+    axes, dtype, x = listed_axes(x, axes), x.dtype, x.to(torch.float32)
     if _stays_accurate(x, axes):
-        return _raw(op_type, x, axes, keepdims).to(dtype)
+        return bare_reduction(op_type, x, axes, keepdims).to(dtype)
     tails = (axes[start:] for start in range(1, len(axes)))
     if short := next((tail for tail in tails if _stays_accurate(x, tail)), None):
-        x = _raw(op_type, x, short, 1)
-    return _raw(op_type, x.to(torch.float64), axes, keepdims).to(dtype)
+        x = bare_reduction(op_type, x, short, 1)
+    return bare_reduction(op_type, x.to(torch.float64), axes, keepdims).to(dtype)
 
 
 for _op_type in ("ReduceSum", "ReduceMean"):
@@ -76,11 +76,11 @@ def integer_sum(
     x: Tensor, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Tensor:
     """The product with a column of ones, since MatMul does its arithmetic in integers."""
-    if not _is_plain(axes, noop_with_empty_axes):
+    if not is_plain(axes, noop_with_empty_axes):
         return NotImplemented
-    axes = _axes(x, axes)
+    axes = listed_axes(x, axes)
     if (source := x.made_by("Cast")) and source[0].dtype == torch.bool:
-        return _raw("ReduceSum", x, axes, keepdims)  # a count is far below 2 ** 53
+        return bare_reduction("ReduceSum", x, axes, keepdims)  # a count is far below 2 ** 53
     rows = as_rows(x, axes)
     sums = rows @ full([rows.shape[1], 1], 1, torch.int64)
     return reshape(sums, reduced_shape(x.shape, axes, bool(keepdims)))
@@ -90,9 +90,9 @@ def integer_sum(
 def integer_product(
     x: Tensor, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Tensor:
-    if not _is_plain(axes, noop_with_empty_axes):
+    if not is_plain(axes, noop_with_empty_axes):
         return NotImplemented
-    return fold(operator.mul, 1, x, _axes(x, axes), bool(keepdims))
+    return fold(operator.mul, 1, x, listed_axes(x, axes), bool(keepdims))
 
 
 @way_round("CumProd")

@@ -33,6 +33,15 @@ ROWS = [
         reason="The scores are rounded to float16, where PyTorch's fused kernel keeps float32",
     ),
     xfail(
+        aten.rms_norm.default,
+        on=CUDA,
+        dtypes=[torch.bfloat16],
+        opsets=range(14, 23),
+        failure="load",
+        message="SimplifiedLayerNormalization",
+        reason="The optimizer fuses it into a kernel that does not exist for these types",
+    ),
+    xfail(
         aten.linalg_tensorsolve.default,
         on=CUDA,
         dtypes=[torch.float32],

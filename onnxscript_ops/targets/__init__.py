@@ -23,7 +23,7 @@ TARGETS: dict[str, tuple[int, str | None, tuple[str, ...]]] = {
         ("onnxruntime.faults.txt", "onnxruntime-1.20.faults.txt"),
     ),
     "onnxruntime-cuda": (
-        24,  # at 28, the provider crashes on a causal Attention node
+        22,  # the newest that has passed there; at 28 a causal Attention node crashes
         "onnxruntime.kernels.txt",
         ("onnxruntime.faults.txt", "onnxruntime-cuda.faults.txt"),
     ),

@@ -105,7 +105,7 @@ def encoder_layer(
     norms = (norm_weight_1, norm_bias_1), (norm_weight_2, norm_bias_2)
     for block, norm in zip((attend, feed_forward), norms):
         if norm_first:
-            x = x + block(layer_norm(x, [embed_dim], *norm, eps))
+            x = x + block(layer_norm(x, [embed_dim], *norm, eps).to(x.dtype))
         else:
-            x = layer_norm(x + block(x), [embed_dim], *norm, eps)
+            x = layer_norm(x + block(x), [embed_dim], *norm, eps).to(x.dtype)
     return x

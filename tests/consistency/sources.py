@@ -55,8 +55,10 @@ def _accepted(stream):
 
 
 def _crashes_pytorch(call):
-    """In inference, batch norm's kernels read running statistics that may not be there."""
+    """Batch norm reads a second axis, and in inference running statistics, there or not."""
     name, given = call.op.name(), call.arguments
+    if name == "aten::batch_norm" and given["input"].ndim < 2:
+        return True
     if "batch_norm" not in name or given.get("training", "with_update" in name):
         return False
     return given.get("running_mean") is None or given.get("running_var") is None

@@ -144,3 +144,13 @@ def test_fused_attention_without_its_weights():
         return torch._native_multi_head_attention(x, x, x, 8, 2, *projections, None, False)[0]
 
     check(model, *(torch.randn(shape) / 3 for shape in [(2, 3, 8), (24, 8), (24,), (8, 8), (8,)]))
+
+
+def test_fused_encoder_layer_in_float16_with_a_dynamic_width():
+    def model(x, *p):
+        fused = torch.ops.aten._transformer_encoder_layer_fwd
+        return fused(x, 8, 2, *p[:4], True, True, 1e-5, *p[4:])
+
+    shapes = [(2, 3, 8), (24, 8), (24,), (8, 8), *[(8,)] * 5, (6, 8), (6,), (8, 6), (8,)]
+    inputs = [torch.randn(shape).half() / 4 for shape in shapes]
+    check(model, *inputs, dynamic=True, rtol=2e-3, atol=2e-3)

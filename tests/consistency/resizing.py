@@ -14,8 +14,9 @@ import torch
 from tests.consistency.calls import INTEGERS, fingerprint
 
 #: PyTorch's kernels for these do not check indices, which a crop leaves pointing out of bounds.
+#: Cropped offsets of grouped_mm end early, and the rest of its result is then uninitialised.
 _TRUSTS_INDICES = re.compile(
-    r"backward|ldl_solve|lu_unpack|ctc_loss|segment_reduce|unsafe|embedding_(bag|renorm)"
+    r"backward|ldl_solve|lu_unpack|ctc_loss|segment_reduce|unsafe|embedding_(bag|renorm)|grouped_mm"
 )
 
 

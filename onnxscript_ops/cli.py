@@ -14,7 +14,7 @@ from typing import Any
 import onnxscript_ops
 from onnxscript_ops import registry, runtimes, targets
 from onnxscript_ops.errors import ExportError
-from onnxscript_ops.exporter import walk
+from onnxscript_ops.translation import walk
 from onnxscript_ops.verify import (
     InputError,
     Report,

@@ -7,15 +7,16 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from onnxscript_ops import runtimes, targets
-from onnxscript_ops.exporter import checking, naming, torch_adapter, walk
-from onnxscript_ops.exporter.conformance import arriving
-from onnxscript_ops.exporter.origin import UNKNOWN_SOURCE
-from onnxscript_ops.exporter.passes import clean_up
-from onnxscript_ops.exporter.slots import Slot, fakes
-from onnxscript_ops.exporter.translator import Translator
+from onnxscript_ops import runtimes, targets, torch_adapter
+from onnxscript_ops.exporter import checking, naming
+from onnxscript_ops.lowering import clean_up
+from onnxscript_ops.origin import UNKNOWN_SOURCE
 from onnxscript_ops.registry.calls import leaves, map_leaves
 from onnxscript_ops.registry.declarations import overload_of
+from onnxscript_ops.translation import walk
+from onnxscript_ops.translation.conformance import arriving
+from onnxscript_ops.translation.slots import Slot, fakes
+from onnxscript_ops.translation.translator import Translator
 
 
 def evaluate(op: Any, *args: Any, **kwargs: Any) -> Any:

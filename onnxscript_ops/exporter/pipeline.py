@@ -13,14 +13,15 @@ import torch
 from torch.export import ExportedProgram
 from torch.onnx import OperatorExportTypes, TrainingMode
 
-from onnxscript_ops import targets
+from onnxscript_ops import capture, targets
 from onnxscript_ops.errors import ExportError
-from onnxscript_ops.exporter import capture, checking, saving, signature, walk
-from onnxscript_ops.exporter.passes import clean_up
+from onnxscript_ops.exporter import checking, saving, signature
 from onnxscript_ops.exporter.program import Program
 from onnxscript_ops.exporter.progress import stage
 from onnxscript_ops.graph.builder import EXCLUSIVE
+from onnxscript_ops.lowering import clean_up
 from onnxscript_ops.registry.declarations import overload_of
+from onnxscript_ops.translation import walk
 
 
 def export(

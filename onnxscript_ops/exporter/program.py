@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import onnx_ir as ir
 import torch
 from torch.export.graph_signature import ConstantArgument, InputKind
 
 from onnxscript_ops.exporter import saving
-from onnxscript_ops.exporter.torch_adapter import pytree
 from onnxscript_ops.graph.storage import StoredTensor
-
-
-class Rearranged(NamedTuple):
-    """What a pass made of a weight: the initializer, and how to make it again if one can."""
-
-    value: ir.Value
-    remake: Callable[[torch.Tensor], torch.Tensor] | None
+from onnxscript_ops.lowering.weights import Rearranged
+from onnxscript_ops.torch_adapter import pytree
 
 
 class Program(torch.onnx.ONNXProgram):

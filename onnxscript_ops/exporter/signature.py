@@ -12,9 +12,10 @@ import torch
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
 
+from onnxscript_ops import capture
 from onnxscript_ops.errors import ExportError
-from onnxscript_ops.exporter import capture, naming
-from onnxscript_ops.exporter.torch_adapter import pytree
+from onnxscript_ops.exporter import naming
+from onnxscript_ops.torch_adapter import pytree
 
 
 class Signature:

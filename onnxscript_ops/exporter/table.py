@@ -9,20 +9,20 @@ import onnx_ir as ir
 import onnxscript
 import torch
 
-from onnxscript_ops import targets
-from onnxscript_ops.exporter import origin, torch_adapter, walk
-from onnxscript_ops.exporter.conformance import arriving, conform, leaving
+from onnxscript_ops import origin, targets, torch_adapter
 from onnxscript_ops.exporter.naming import Names, stored_values
-from onnxscript_ops.exporter.passes.dead_code import remove_dead_nodes
-from onnxscript_ops.exporter.slots import Slot, values
-from onnxscript_ops.exporter.translator import Translator, arguments_of, needed
 from onnxscript_ops.graph import Tensor, reshape
 from onnxscript_ops.graph import op as onnx_op
 from onnxscript_ops.graph.builder import Builder
 from onnxscript_ops.graph.schemas import Request
+from onnxscript_ops.lowering.dead_code import remove_dead_nodes
 from onnxscript_ops.registry.calls import leaves
 from onnxscript_ops.registry.declarations import declarations
 from onnxscript_ops.targets.lowering import Target
+from onnxscript_ops.translation import walk
+from onnxscript_ops.translation.conformance import arriving, conform, leaving
+from onnxscript_ops.translation.slots import Slot, values
+from onnxscript_ops.translation.translator import Translator, arguments_of, needed
 
 _LAYOUT_QUERIES = (torch.ops.aten.sym_storage_offset.default, torch.ops.aten.sym_stride.int)
 

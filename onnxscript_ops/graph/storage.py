@@ -10,6 +10,8 @@ import torch
 
 from onnxscript_ops.graph import dtypes
 
+#: A larger result is computed when the model loads, unless it is no larger than its inputs.
+LARGEST_NEW_CONSTANT = 4096
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _BLOCK_BYTES = 16 << 20
 

@@ -66,7 +66,9 @@ def test_a_planted_wrong_dtype_is_caught(local, plant, monkeypatch, mode):
     plant(lambda x: (-x).to(torch.float64))
     assert local.run_one(trial(mode=mode)).kind == "refused"
     # Also where the exporter's own check would let it through.
-    monkeypatch.setattr("onnxscript_ops.exporter.translator.conform", lambda value, *_, **__: value)
+    monkeypatch.setattr(
+        "onnxscript_ops.translation.translator.conform", lambda value, *_, **__: value
+    )
     outcome = local.run_one(trial(mode=mode))
     assert outcome.kind == "wrong"
     assert "torch.float64" in outcome.message

@@ -10,9 +10,9 @@ import onnx_ir as ir
 import torch
 
 import onnxscript_ops
-from onnxscript_ops import runtimes, targets
+from onnxscript_ops import capture, runtimes, targets, torch_adapter
 from onnxscript_ops.errors import ExportError
-from onnxscript_ops.exporter import capture, evaluation, torch_adapter
+from onnxscript_ops.exporter import evaluation
 from tests.consistency import resizing
 from tests.consistency.calls import Call
 from tests.consistency.judging import difference

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from onnxscript_ops import export
-from onnxscript_ops.exporter.torch_adapter import shape_kernels
+from onnxscript_ops.torch_adapter import shape_kernels
 from tests import support
 from tests.support import DYNAMIC
 

@@ -10,9 +10,9 @@ from parameterized import parameterized
 
 import onnxscript_ops
 from onnxscript_ops import runtimes, targets
-from onnxscript_ops.exporter import narrowing
 from onnxscript_ops.graph import builder, inference, schemas
 from onnxscript_ops.targets import lowering, tables
+from onnxscript_ops.translation import narrowing
 
 PACKAGE = pathlib.Path(onnxscript_ops.__file__).parent
 

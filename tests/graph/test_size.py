@@ -8,8 +8,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from onnxscript_ops import runtimes
-from onnxscript_ops.exporter import naming, walk
+from onnxscript_ops.exporter import naming
 from onnxscript_ops.graph import Size, non_negative, size_max, size_min
+from onnxscript_ops.translation import walk
 
 FUNCTIONS = [
     (operator.add, operator.add),

@@ -18,7 +18,7 @@ from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree
 
-from onnxscript_ops.exporter.torch_adapter.shape_kernels import gives_only_shapes, shape_kernels
+from onnxscript_ops.torch_adapter.shape_kernels import gives_only_shapes, shape_kernels
 
 pytree = _pytree
 HigherOrderOperator = torch._ops.HigherOrderOperator

@@ -8,9 +8,9 @@ import onnx_ir as ir
 import torch
 
 from onnxscript_ops.errors import Refusal
-from onnxscript_ops.exporter.torch_adapter import SYMBOLS, expression
 from onnxscript_ops.graph import Complex, Dim, Size, Tensor, constant, convert, item
 from onnxscript_ops.graph.context import current
+from onnxscript_ops.torch_adapter import SYMBOLS, expression
 
 SYMBOL_DTYPES = {
     torch.SymInt: torch.int64,

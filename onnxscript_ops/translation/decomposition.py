@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from onnxscript_ops import torch_adapter
 from onnxscript_ops.errors import Refusal
-from onnxscript_ops.exporter import torch_adapter
-from onnxscript_ops.exporter.conformance import conform
-from onnxscript_ops.exporter.slots import Slot, fakes, values
 from onnxscript_ops.registry.calls import leaves, map_leaves
+from onnxscript_ops.translation.conformance import conform
+from onnxscript_ops.translation.slots import Slot, fakes, values
 
 if TYPE_CHECKING:
-    from onnxscript_ops.exporter.translator import Translator
+    from onnxscript_ops.translation.translator import Translator
 
 
 def _original_view(op: Any) -> Callable[..., Any] | None:

@@ -8,11 +8,11 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnxscript_ops import runtimes, targets
-from onnxscript_ops.exporter.folding import LARGEST_NEW_CONSTANT
-from onnxscript_ops.exporter.passes.dead_code import subgraphs
 from onnxscript_ops.graph import Tensor, is_static
 from onnxscript_ops.graph.builder import RANDOM_OPS, Builder
 from onnxscript_ops.graph.schemas import Request
+from onnxscript_ops.graph.storage import LARGEST_NEW_CONSTANT
+from onnxscript_ops.lowering.dead_code import subgraphs
 
 #: Runtimes recognise a quantized model by these.
 _KEPT = RANDOM_OPS | {"QuantizeLinear", "DequantizeLinear"}

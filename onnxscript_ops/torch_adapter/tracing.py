@@ -15,9 +15,9 @@ from torch.fx.experimental import proxy_tensor, symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import statically_known_false, statically_known_true
 from torch.onnx._internal.exporter import _flags
 
-from onnxscript_ops.exporter.torch_adapter.fakes import size_oblivious
-from onnxscript_ops.exporter.torch_adapter.shape_kernels import shape_kernels
-from onnxscript_ops.exporter.torch_adapter.shortcuts import shortcuts
+from onnxscript_ops.torch_adapter.fakes import size_oblivious
+from onnxscript_ops.torch_adapter.shape_kernels import shape_kernels
+from onnxscript_ops.torch_adapter.shortcuts import shortcuts
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from onnxscript_ops import graph as g
+from onnxscript_ops import torch_adapter
 from onnxscript_ops.errors import Refusal
-from onnxscript_ops.exporter import torch_adapter
-from onnxscript_ops.exporter.conformance import conform
-from onnxscript_ops.exporter.slots import Slot, View, fakes, values
 from onnxscript_ops.registry import aten
 from onnxscript_ops.registry.calls import leaves, map_leaves
+from onnxscript_ops.translation.conformance import conform
+from onnxscript_ops.translation.slots import Slot, View, fakes, values
 
 if TYPE_CHECKING:
-    from onnxscript_ops.exporter.translator import Translator
+    from onnxscript_ops.translation.translator import Translator
 
 #: Views that keep every element, in order.
 _RESHAPES = frozenset(

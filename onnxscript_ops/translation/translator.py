@@ -8,25 +8,18 @@ from typing import Any
 
 import torch
 
-from onnxscript_ops import targets
+from onnxscript_ops import origin, targets, torch_adapter
 from onnxscript_ops.errors import WRITE_A_TRANSLATION, Refusal, Unavailable, Unsupported
-from onnxscript_ops.exporter import (
-    custom,
-    higher_order,
-    mutation,
-    origin,
-    torch_adapter,
-    user_writes,
-)
-from onnxscript_ops.exporter.conformance import conform, stand_in
-from onnxscript_ops.exporter.decomposition import decompose
-from onnxscript_ops.exporter.folding import fold
-from onnxscript_ops.exporter.narrowing import narrowed
-from onnxscript_ops.exporter.slots import Slot, fakes, paired, values
 from onnxscript_ops.graph import constant, convert
 from onnxscript_ops.graph.builder import Builder
 from onnxscript_ops.registry import WIDE, aten, calls
 from onnxscript_ops.registry.declarations import lookup
+from onnxscript_ops.translation import custom, higher_order, mutation, user_writes
+from onnxscript_ops.translation.conformance import conform, stand_in
+from onnxscript_ops.translation.constant_calls import fold
+from onnxscript_ops.translation.decomposition import decompose
+from onnxscript_ops.translation.narrowing import narrowed
+from onnxscript_ops.translation.slots import Slot, fakes, paired, values
 
 _UNKNOWN = object()
 

@@ -15,8 +15,8 @@ import torch.fx.experimental._config
 from torch import _decomp
 from torch.onnx._internal.exporter import _building, _registration, _tensors
 
-from onnxscript_ops.exporter.torch_adapter.fakes import OpOverload
-from onnxscript_ops.exporter.torch_adapter.tracing import TORCH_FOLDER
+from onnxscript_ops.torch_adapter.fakes import OpOverload
+from onnxscript_ops.torch_adapter.tracing import TORCH_FOLDER
 
 
 def stock_operators() -> list[Any]:

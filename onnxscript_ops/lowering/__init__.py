@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnxscript_ops.exporter.passes.batch_norm import fold_batch_norms
-from onnxscript_ops.exporter.passes.constants import fold_constants
-from onnxscript_ops.exporter.passes.dead_code import remove_dead_nodes
-from onnxscript_ops.exporter.passes.fusions import fuse, keep_residuals_apart
-from onnxscript_ops.exporter.passes.weights import fold_into_weights
-from onnxscript_ops.exporter.program import Rearranged
 from onnxscript_ops.graph.builder import Builder
+from onnxscript_ops.lowering.batch_norm import fold_batch_norms
+from onnxscript_ops.lowering.constants import fold_constants
+from onnxscript_ops.lowering.dead_code import remove_dead_nodes
+from onnxscript_ops.lowering.fusions import fuse, keep_residuals_apart
+from onnxscript_ops.lowering.weights import Rearranged, fold_into_weights
 
 
 def clean_up(

@@ -16,32 +16,10 @@ from typing import Any
 import torch
 from torch.export import Dim, ExportedProgram
 
+from onnxscript_ops import origin, torch_adapter
+from onnxscript_ops.capture import adapters, quantized
 from onnxscript_ops.errors import ExportError
-from onnxscript_ops.exporter import origin, torch_adapter
-from onnxscript_ops.exporter.torch_adapter import pytree
-
-
-class _Function(torch.nn.Module):
-    """A plain function as a module, with the function's own signature."""
-
-    def __init__(self, function: Any) -> None:
-        super().__init__()
-        self.forward = function
-        self.eval()
-
-
-def as_module(model: Any) -> torch.nn.Module:
-    if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):
-        raise ExportError(
-            "torch.export cannot capture TorchScript: pass the nn.Module that it was made from."
-        )
-    if not callable(model):
-        raise TypeError(
-            f"model must be an nn.Module or an ExportedProgram, not {type(model).__name__}"
-        )
-    if isinstance(model, torch.nn.Module):
-        return torch_adapter.uncompiled(model)
-    return _Function(model)
+from onnxscript_ops.torch_adapter import pytree
 
 
 @contextlib.contextmanager
@@ -73,6 +51,8 @@ def capture(
         )
 
     with (
+        quantized.capturable(model) as model,
+        adapters.adapted(model) as model,
         torch_adapter.capturing() as branches,
         _mode_of_weights(model),
         _plain_tensors_restored(model),

@@ -11,15 +11,15 @@ import onnx_ir as ir
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
-from onnxscript_ops import targets
+from onnxscript_ops import targets, torch_adapter
 from onnxscript_ops.errors import ExportError, Refusal, Unsupported
-from onnxscript_ops.exporter import mutation, torch_adapter
-from onnxscript_ops.exporter.conformance import arriving, leaving
-from onnxscript_ops.exporter.slots import Slot, values
-from onnxscript_ops.exporter.translator import Translator
 from onnxscript_ops.graph import Complex, Tensor, constant, op
 from onnxscript_ops.graph.builder import Builder
 from onnxscript_ops.registry.calls import leaves
+from onnxscript_ops.translation import mutation
+from onnxscript_ops.translation.conformance import arriving, leaving
+from onnxscript_ops.translation.slots import Slot, values
+from onnxscript_ops.translation.translator import Translator
 
 
 @dataclasses.dataclass

@@ -14,7 +14,7 @@ UNKNOWN_SOURCE = "an unknown line"
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 _LIBRARIES = (
     os.path.dirname(torch.__file__) + os.sep,
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.dirname(__file__) + os.sep,
 )
 
 

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from onnxscript_ops import graph as g
+from onnxscript_ops import torch_adapter
 from onnxscript_ops.errors import Refusal
-from onnxscript_ops.exporter import torch_adapter
-from onnxscript_ops.exporter.conformance import conform
-from onnxscript_ops.exporter.decomposition import decompose
-from onnxscript_ops.exporter.slots import Slot, paired, values
 from onnxscript_ops.graph.context import current
 from onnxscript_ops.registry.calls import leaves
+from onnxscript_ops.translation.conformance import conform
+from onnxscript_ops.translation.decomposition import decompose
+from onnxscript_ops.translation.slots import Slot, paired, values
 
 if TYPE_CHECKING:
-    from onnxscript_ops.exporter.translator import Translator
+    from onnxscript_ops.translation.translator import Translator
 
 
 def call(translator: Translator, op: Any, args: Any, kwargs: Any, fake: Any) -> Any:

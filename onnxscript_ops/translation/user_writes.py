@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from onnxscript_ops.errors import Refusal
-from onnxscript_ops.exporter.conformance import MEND_THE_TRANSLATION
-from onnxscript_ops.exporter.mutation import written_arguments
-from onnxscript_ops.exporter.slots import Slot, fakes, paired
 from onnxscript_ops.registry.calls import by_name, leaves
 from onnxscript_ops.registry.declarations import lookup
+from onnxscript_ops.translation.conformance import MEND_THE_TRANSLATION
+from onnxscript_ops.translation.mutation import written_arguments
+from onnxscript_ops.translation.slots import Slot, fakes, paired
 
 if TYPE_CHECKING:
-    from onnxscript_ops.exporter.translator import Translator
+    from onnxscript_ops.translation.translator import Translator
 
 
 def applies(translator: Translator, op: Any) -> bool:

@@ -1,6 +1,6 @@
 """Everything that we need from PyTorch's private modules. No other folder imports them."""
 
-from onnxscript_ops.exporter.torch_adapter.fakes import (
+from onnxscript_ops.torch_adapter.fakes import (
     SYMBOLS,
     HigherOrderOperator,
     OpOverload,
@@ -18,14 +18,14 @@ from onnxscript_ops.exporter.torch_adapter.fakes import (
     trace,
     writing_to_clones,
 )
-from onnxscript_ops.exporter.torch_adapter.stock import (
+from onnxscript_ops.torch_adapter.stock import (
     stock_node,
     stock_operators,
     stock_recorder,
     stock_recording,
     stock_value,
 )
-from onnxscript_ops.exporter.torch_adapter.tracing import (
+from onnxscript_ops.torch_adapter.tracing import (
     capturing,
     fits_its_examples,
     is_constraint_violation,

@@ -5,9 +5,9 @@ from __future__ import annotations
 import onnx_ir as ir
 import torch
 
-from onnxscript_ops.exporter.program import Rearranged
 from onnxscript_ops.graph.builder import Builder
 from onnxscript_ops.graph.storage import ScaledTensor
+from onnxscript_ops.lowering.weights import Rearranged
 
 
 def fold_batch_norms(graph: ir.Graph, builder: Builder) -> dict[str, Rearranged]:

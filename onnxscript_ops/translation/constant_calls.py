@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 
-from onnxscript_ops.exporter.torch_adapter import expression
 from onnxscript_ops.graph import Complex, Size, Tensor, constant
+from onnxscript_ops.graph.storage import LARGEST_NEW_CONSTANT
 from onnxscript_ops.registry.calls import leaves, map_leaves
+from onnxscript_ops.torch_adapter import expression
 
-#: A larger result is computed when the model loads, unless it is no larger than its inputs.
-LARGEST_NEW_CONSTANT = 4096
 #: What these give depends on memory, or they write to an argument.
 _NEVER = ("empty", "as_strided", "resize", "batch_norm", "instance_norm")
 

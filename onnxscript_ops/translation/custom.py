@@ -10,14 +10,14 @@ import onnx_ir.passes.common
 import onnxscript
 import torch
 
+from onnxscript_ops import torch_adapter
 from onnxscript_ops.errors import Refusal
-from onnxscript_ops.exporter import torch_adapter
-from onnxscript_ops.exporter.conformance import MEND_THE_TRANSLATION, arriving, conform, leaving
-from onnxscript_ops.exporter.passes.dead_code import subgraphs
 from onnxscript_ops.graph import Complex, Size, Tensor, constant, dtypes
 from onnxscript_ops.graph.context import current
 from onnxscript_ops.graph.schemas import signature
+from onnxscript_ops.lowering.dead_code import subgraphs
 from onnxscript_ops.registry.calls import leaves, map_leaves
+from onnxscript_ops.translation.conformance import MEND_THE_TRANSLATION, arriving, conform, leaving
 
 
 def is_script(function: Callable[..., Any]) -> bool:

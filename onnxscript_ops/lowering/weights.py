@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import onnx_ir as ir
 import torch
 
-from onnxscript_ops.exporter.program import Rearranged
 from onnxscript_ops.graph import is_static
 from onnxscript_ops.graph.builder import Builder
 
 View = Callable[[torch.Tensor], torch.Tensor]
+
+
+class Rearranged(NamedTuple):
+    """What a pass made of a weight: the initializer, and how to make it again if one can."""
+
+    value: ir.Value
+    remake: Callable[[torch.Tensor], torch.Tensor] | None
 
 
 def fold_into_weights(graph: ir.Graph, builder: Builder) -> dict[str, Rearranged]:

@@ -21,7 +21,7 @@ class Refusal(Exception):
 
 
 class Unavailable(Refusal):
-    """The opset or the target lacks an ONNX operator, and there is no exact way round."""
+    """The opset or the target lacks an ONNX operator, and there is no exact workaround."""
 
     def __init__(self, reason: str) -> None:
         super().__init__("", reason, "use another dtype, or " + WRITE_A_TRANSLATION)

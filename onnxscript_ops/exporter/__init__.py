@@ -1,1 +1,1 @@
-"""From a PyTorch model to an ONNX graph: capture, the walk, the passes, and the three doors."""
+"""From a PyTorch model to an ONNX graph: capture, the walk, the passes, and the three entry points."""

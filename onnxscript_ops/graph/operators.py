@@ -32,7 +32,7 @@ op = _AnyOpset("", onnx.defs.onnx_opset_version())
 
 
 def kernel(op_type: str, *inputs: Any, **options: Any) -> Any:
-    """The operator itself, even where the target calls it faulty: for ways round that guard it."""
+    """The operator itself, even where the target calls it faulty: for workarounds that guard it."""
     builder = current()
     request = respell(builder.request(op_type, *inputs, **options), builder.opset)
     if request is None:
@@ -42,5 +42,5 @@ def kernel(op_type: str, *inputs: Any, **options: Any) -> Any:
 
 
 def native(op_type: str, dtype: torch.dtype) -> bool:
-    """Whether the opset and the target have a sound kernel, so that no way round is needed."""
+    """Whether the opset and the target have a sound kernel, so that no workaround is needed."""
     return current().target.has(op_type, dtype, current().opset)

@@ -15,8 +15,8 @@ from onnxscript_ops.graph import (
     reshape,
     wide,
 )
+from onnxscript_ops.numerics.accumulation import count_over, reduced_shape
 from onnxscript_ops.numerics.elementary import complex_abs
-from onnxscript_ops.numerics.folding import count_over, reduced_shape
 from onnxscript_ops.numerics.ordering import amax, amin
 
 

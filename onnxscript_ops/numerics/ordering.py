@@ -27,7 +27,7 @@ from onnxscript_ops.graph import (
     where,
     wide,
 )
-from onnxscript_ops.numerics.folding import reduced_shape
+from onnxscript_ops.numerics.accumulation import reduced_shape
 
 
 def may_hold_nan(x: Tensor) -> bool:

@@ -98,7 +98,7 @@ def _is_zero(x: Tensor) -> bool:
 def _has_node(kind: _Kind, weights: _Weights) -> bool:
     if weights.projection is not None or not is_static(*weights.hidden.shape):
         return False
-    # For these two, a loop is the only way round a faulty kernel.
+    # For these two, a loop is the only workaround for a faulty kernel.
     unusual = weights.hidden.dtype == torch.float64 or kind is _ELMAN_RELU
     return not unusual or native(kind.op_type, weights.hidden.dtype)
 

@@ -33,8 +33,8 @@ from onnxscript_ops.graph import (
     wide,
 )
 from onnxscript_ops.numerics import ordering
+from onnxscript_ops.numerics.accumulation import fold, reduced_shape
 from onnxscript_ops.numerics.elementary import atan2, complex_abs, complex_exp
-from onnxscript_ops.numerics.folding import fold, reduced_shape
 from onnxscript_ops.numerics.norms import vector_norm
 from onnxscript_ops.registry import (
     NATIVE,

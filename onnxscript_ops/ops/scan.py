@@ -23,6 +23,7 @@ from onnxscript_ops.graph import (
     wide,
 )
 from onnxscript_ops.numerics import ordering
+from onnxscript_ops.numerics.accumulation import running
 from onnxscript_ops.numerics.elementary import (
     atan2,
     complex_abs,
@@ -31,7 +32,6 @@ from onnxscript_ops.numerics.elementary import (
     maximum,
     minimum,
 )
-from onnxscript_ops.numerics.folding import running
 from onnxscript_ops.registry import NATIVE, ONLY, RESULT, WIDE, aten, implements
 
 

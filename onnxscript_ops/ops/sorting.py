@@ -27,7 +27,7 @@ from onnxscript_ops.graph import (
     where,
 )
 from onnxscript_ops.numerics import ordering
-from onnxscript_ops.numerics.folding import as_rows, reduced_shape, running
+from onnxscript_ops.numerics.accumulation import as_rows, reduced_shape, running
 from onnxscript_ops.registry import AsIs, aten, implements
 
 Ranked = tuple[Tensor, Tensor]  #: values, and where they stood

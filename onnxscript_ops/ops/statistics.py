@@ -26,8 +26,8 @@ from onnxscript_ops.graph import (
     unsqueeze,
     where,
 )
+from onnxscript_ops.numerics.accumulation import count_over, reduced_shape
 from onnxscript_ops.numerics.contraction import diagonal
-from onnxscript_ops.numerics.folding import count_over, reduced_shape
 from onnxscript_ops.ops.scan import accumulating
 from onnxscript_ops.registry import NATIVE, RESULT, AsIs, aten, call, implements
 

@@ -23,7 +23,7 @@ from onnxscript_ops.graph import (
     transpose,
 )
 from onnxscript_ops.numerics import ordering
-from onnxscript_ops.numerics.folding import as_rows
+from onnxscript_ops.numerics.accumulation import as_rows
 from onnxscript_ops.numerics.scattering import scatter
 from onnxscript_ops.registry import aten, call, implements
 

@@ -6,7 +6,7 @@ import functools
 import importlib
 import pkgutil
 
-from onnxscript_ops.targets import ways_round
+from onnxscript_ops.targets import workarounds
 from onnxscript_ops.targets.lowering import Target
 from onnxscript_ops.targets.tables import Kernels, faults
 
@@ -40,7 +40,7 @@ TARGETS: dict[str, tuple[int, str | None, tuple[str, ...]]] = {
 def find(name: str) -> Target:
     if name not in TARGETS:
         raise ValueError(f"target must be one of {', '.join(map(repr, TARGETS))}, not {name!r}")
-    for module in pkgutil.iter_modules(ways_round.__path__):
-        importlib.import_module(f"{ways_round.__name__}.{module.name}")
+    for module in pkgutil.iter_modules(workarounds.__path__):
+        importlib.import_module(f"{workarounds.__name__}.{module.name}")
     newest_opset, kernels, fault_tables = TARGETS[name]
     return Target(name, newest_opset, Kernels(kernels) if kernels else None, faults(*fault_tables))

@@ -1,4 +1,4 @@
-"""How a requested node is served: as it is, in a wider type, or by a way round."""
+"""How a requested node is served: as it is, in a wider type, or by a workaround."""
 
 from __future__ import annotations
 
@@ -34,12 +34,12 @@ _SELECTING = frozenset("ArgMax ArgMin MaxPool ReduceMax ReduceMin Relu TopK Tril
 #: What these give depends on the width of the type.
 _NEVER_WIDENED = frozenset(("BitCast", "QuantizeLinear", "DequantizeLinear"))
 
-_ways_round: dict[tuple[str, torch.dtype | None], list[Callable[..., Any]]]
-_ways_round = collections.defaultdict(list)
+_workarounds: dict[tuple[str, torch.dtype | None], list[Callable[..., Any]]]
+_workarounds = collections.defaultdict(list)
 
 
-def way_round(op_type: str, *only: torch.dtype) -> Callable[[F], F]:
-    """Register an exact stand-in for where the opset or target lacks a sound `op_type`.
+def workaround(op_type: str, *only: torch.dtype) -> Callable[[F], F]:
+    """Register an exact replacement for where the opset or target lacks a sound `op_type`.
 
     It takes the operator's inputs and attributes, and may return NotImplemented. One that names
     dtypes is preferred to widening them; one that names none is taken if widening does not help.
@@ -47,7 +47,7 @@ def way_round(op_type: str, *only: torch.dtype) -> Callable[[F], F]:
 
     def register(function: F) -> F:
         for dtype in only or (None,):
-            _ways_round[op_type, dtype].append(function)
+            _workarounds[op_type, dtype].append(function)
         return function
 
     return register
@@ -102,15 +102,15 @@ class Target:
         variable = lacking[0] if lacking else _data_variable(op_type, opset)
         dtype = types.get(variable)
         wider = list(_wider_types(op_type, dtype))
-        if (results := _go_round(request, dtype)) is not None:
+        if (results := _work_around(request, dtype)) is not None:
             return results
         for candidate in wider if spelled is not None else ():
             if self._runs(op_type, opset, variable, candidate):
                 return self._widened(builder, request, variable, candidate)
-        if (results := _go_round(request, None)) is not None:
+        if (results := _work_around(request, None)) is not None:
             return results
         for candidate in wider:
-            if (op_type, candidate) in _ways_round:
+            if (op_type, candidate) in _workarounds:
                 return self._widened(builder, request, variable, candidate)
         if spelled is None or dtype is None:
             raise Unavailable(f"opset {opset} lacks the form of {op_type} that it needs")
@@ -153,8 +153,8 @@ def _wider_types(op_type: str, dtype: torch.dtype | None) -> Iterator[torch.dtyp
         yield from (wide for wide in (torch.float32, torch.float64) if dtypes.holds(wide, dtype))
 
 
-def _go_round(request: Request, dtype: torch.dtype | None) -> list[Tensor] | None:
-    for function in _ways_round.get((request.op_type, dtype), ()):
+def _work_around(request: Request, dtype: torch.dtype | None) -> list[Tensor] | None:
+    for function in _workarounds.get((request.op_type, dtype), ()):
         returned = function(*request.inputs, **request.attributes)
         if returned is not NotImplemented:
             results = [returned] if isinstance(returned, Tensor) else list(returned)

@@ -73,7 +73,7 @@ def test_the_sets_of_operators_hold_real_ones():
     names = inference.BROADCASTING | builder.RANDOM_OPS | narrowing._ROUNDED_ONCE
     names |= lowering._SELECTING | lowering._NEVER_WIDENED | tables._KEPT_IN_FLOAT16
     names |= {op_type for name in targets.TARGETS for op_type, _ in targets.find(name).faults}
-    names |= {op_type for op_type, _ in lowering._ways_round}
+    names |= {op_type for op_type, _ in lowering._workarounds}
     assert [name for name in names if schemas.signature(name) is None] == []
 
 

@@ -13,7 +13,7 @@ X, WEIGHT = torch.arange(24.0, dtype=torch.float64).reshape(2, 3, 4)
 linear = torch.nn.functional.linear
 
 
-def test_the_way_round_keeps_the_result_at_every_size():
+def test_the_workaround_keeps_the_result_at_every_size():
     others = [(X[:1], WEIGHT), (X[:0], WEIGHT[:2])]
     check(linear, X, WEIGHT, target="onnxruntime-1.20", dynamic=True, replay=others)
 

@@ -260,7 +260,7 @@ def test_onnx_runtime_fuses(model, opset, kernel, tmp_path):
     ],
 )
 def test_faults_of_the_bare_kernels(model, x):
-    """When ONNX Runtime mends one of these, its way round can go."""
+    """When ONNX Runtime mends one of these, its workaround can go."""
     check(model, x, rtol=1e-6, atol=0)
     with pytest.raises(AssertionError, match="Tensor-likes are not"):
         check(model, x, rtol=1e-6, atol=0, target="onnx")

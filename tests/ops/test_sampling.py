@@ -43,7 +43,7 @@ def test_huge_coordinates_lie_outside():
     model = every_way(["bilinear", "nearest"], ["zeros", "border"])
     check(model, x, grid)
     unguarded = run(export(model, x, grid, target="onnx"), x, grid)
-    assert not all(map(torch.allclose, unguarded, model(x, grid))), "the way round can go"
+    assert not all(map(torch.allclose, unguarded, model(x, grid))), "the workaround can go"
 
 
 @pytest.mark.parametrize("align_corners", [False, True])

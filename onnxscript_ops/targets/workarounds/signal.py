@@ -31,12 +31,12 @@ from onnxscript_ops.graph import (
     take,
 )
 from onnxscript_ops.numerics import attention
-from onnxscript_ops.targets.lowering import way_round
+from onnxscript_ops.targets.lowering import workaround
 
 _DFT_SINCE = 17
 
 
-@way_round("DFT", torch.float32, torch.float64)
+@workaround("DFT", torch.float32, torch.float64)
 def dft(x: Tensor, length: Tensor | None = None, axis: Tensor | None = None, **options: int) -> Any:
     if length is not None or axis is None or axis.literal is None:
         return NotImplemented
@@ -62,7 +62,7 @@ def _by_matrix(pairs: Tensor, axis: int, bins: Dim) -> Tensor:
     return move_axis(spectrum, -1, axis).pack()
 
 
-@way_round("Attention", torch.float16, torch.float32)
+@workaround("Attention", torch.float16, torch.float32)
 def attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *cache: Any, **options: Any
 ) -> Any:
@@ -101,17 +101,17 @@ def _recurrent(op_type: str, x: Tensor, *inputs: Tensor | None, **options: Any) 
 
 
 for _op_type in ("LSTM", "GRU"):
-    way_round(_op_type, torch.float16, torch.float32)(functools.partial(_recurrent, _op_type))
+    workaround(_op_type, torch.float16, torch.float32)(functools.partial(_recurrent, _op_type))
 
 
-@way_round("RNN", torch.float16, torch.float32)
+@workaround("RNN", torch.float16, torch.float32)
 def elman(*inputs: Tensor | None, **options: Any) -> Any:
     if "Relu" in options.get("activations", ()):
         return NotImplemented
     return kernel("RNN", *inputs, **options, outputs=2)
 
 
-@way_round("RotaryEmbedding")
+@workaround("RotaryEmbedding")
 def rotary_embedding(
     x: Tensor,
     cos: Tensor,

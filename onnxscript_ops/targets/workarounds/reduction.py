@@ -19,8 +19,8 @@ from onnxscript_ops.graph import (
     reshape,
     where,
 )
-from onnxscript_ops.numerics.folding import as_rows, count_over, fold, reduced_shape, running
-from onnxscript_ops.targets.lowering import way_round
+from onnxscript_ops.numerics.accumulation import as_rows, count_over, fold, reduced_shape, running
+from onnxscript_ops.targets.lowering import workaround
 
 #: The most terms that the float32 kernels may add up. Equal terms are the worst case, and are then
 #: off by 4e-5. Along the last axes, the kernel keeps several partial sums and so drifts later.
@@ -68,10 +68,10 @@ def _without_drift(
 
 
 for _op_type in ("ReduceSum", "ReduceMean"):
-    way_round(_op_type, torch.float32, *HALVES)(functools.partial(_without_drift, _op_type))
+    workaround(_op_type, torch.float32, *HALVES)(functools.partial(_without_drift, _op_type))
 
 
-@way_round("ReduceSum", torch.int64)
+@workaround("ReduceSum", torch.int64)
 def integer_sum(
     x: Tensor, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Tensor:
@@ -86,7 +86,7 @@ def integer_sum(
     return reshape(sums, reduced_shape(x.shape, axes, bool(keepdims)))
 
 
-@way_round("ReduceProd", torch.int64)
+@workaround("ReduceProd", torch.int64)
 def integer_product(
     x: Tensor, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Tensor:
@@ -95,7 +95,7 @@ def integer_product(
     return fold(operator.mul, 1, x, listed_axes(x, axes), bool(keepdims))
 
 
-@way_round("CumProd")
+@workaround("CumProd")
 def running_product(x: Tensor, axis: Tensor, exclusive: int = 0, reverse: int = 0) -> Tensor:
     if exclusive or reverse or axis.literal is None:
         return NotImplemented

@@ -1,4 +1,4 @@
-"""Stand-ins for elementwise kernels on integers and truth values, and for activations."""
+"""Workarounds for elementwise kernels on integers and truth values, and for activations."""
 
 from __future__ import annotations
 
@@ -10,37 +10,37 @@ from onnxscript_ops.graph import INTEGERS, Tensor, constant, extremes, kernel, o
 from onnxscript_ops.numerics import integers
 from onnxscript_ops.numerics.elementary import softplus
 from onnxscript_ops.numerics.special.error_functions import erf
-from onnxscript_ops.targets.lowering import way_round
+from onnxscript_ops.targets.lowering import workaround
 
 
-@way_round("Where", torch.bool)
+@workaround("Where", torch.bool)
 def where_on_bool(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return (condition & a) | (~condition & b)
 
 
-@way_round("Where", torch.uint64)
+@workaround("Where", torch.uint64)
 def where_on_uint64(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return b + (a - b) * condition.to(a.dtype)
 
 
-@way_round("Relu", torch.int64, torch.uint8)
+@workaround("Relu", torch.int64, torch.uint8)
 def relu(x: Tensor) -> Tensor:
     return op.Max(x, 0)
 
 
-@way_round("Pow", *INTEGERS)
+@workaround("Pow", *INTEGERS)
 def integer_power(base: Tensor, exponent: Tensor) -> Tensor:
     if base.is_float:
         return base ** exponent.to(torch.int64)
     return kernel("Pow", base, exponent) if exponent.is_float else integers.power(base, exponent)
 
 
-@way_round("BitwiseNot")
+@workaround("BitwiseNot")
 def bitwise_not(x: Tensor) -> Tensor:
     return (-1 if x.dtype.is_signed else extremes(x.dtype)[1]) - x
 
 
-@way_round("BitwiseAnd")
+@workaround("BitwiseAnd")
 def bitwise_and(a: Tensor, b: Tensor) -> Tensor:
     """Before opset 18: one hexadecimal digit at a time, from a table."""
     for x, mask in ((a, b.literal), (b, a.literal)):
@@ -55,22 +55,22 @@ def bitwise_and(a: Tensor, b: Tensor) -> Tensor:
     return total
 
 
-@way_round("BitwiseOr")
+@workaround("BitwiseOr")
 def bitwise_or(a: Tensor, b: Tensor) -> Tensor:
     return a - (a & b) + b
 
 
-@way_round("BitwiseXor")
+@workaround("BitwiseXor")
 def bitwise_xor(a: Tensor, b: Tensor) -> Tensor:
     return (a | b) - (a & b)
 
 
-@way_round("Sigmoid", torch.float32, torch.float64)
+@workaround("Sigmoid", torch.float32, torch.float64)
 def sigmoid(x: Tensor) -> Tensor:
     return op.Reciprocal(op.Exp(-x) + 1)
 
 
-@way_round("Gelu", torch.float32)
+@workaround("Gelu", torch.float32)
 def gelu(x: Tensor, approximate: str = "none") -> Tensor:
     """Before opset 20, in the order that ONNX Runtime fuses."""
     if approximate == "tanh":
@@ -78,20 +78,20 @@ def gelu(x: Tensor, approximate: str = "none") -> Tensor:
     return x * 0.5 * (kernel("Erf", x / math.sqrt(2)) + 1)
 
 
-@way_round("HardSwish", torch.float32)
+@workaround("HardSwish", torch.float32)
 def hard_swish(x: Tensor) -> Tensor:
     return x * op.HardSigmoid(x, alpha=1 / 6, beta=0.5)
 
 
-@way_round("PRelu", torch.float64)
+@workaround("PRelu", torch.float64)
 def prelu(x: Tensor, slope: Tensor) -> Tensor:
     return where(x > 0, x, x * slope)
 
 
-@way_round("Erf", torch.float32)
+@workaround("Erf", torch.float32)
 def erf_keeping_nan(x: Tensor) -> Tensor:
     return where(op.IsNaN(x), math.nan, kernel("Erf", x))
 
 
-way_round("Erf", torch.float64)(erf)
-way_round("Softplus", torch.float64)(softplus)
+workaround("Erf", torch.float64)(erf)
+workaround("Softplus", torch.float64)(softplus)

@@ -16,7 +16,7 @@ import torch
 
 from onnxscript_ops.graph import Tensor, constant, full, kernel, op, opset, reduce_sum
 from onnxscript_ops.graph.context import current
-from onnxscript_ops.targets.lowering import way_round
+from onnxscript_ops.targets.lowering import workaround
 
 _DTYPES = (torch.float32, torch.float64)
 _LAST_WITH_KERNELS = 21
@@ -51,12 +51,12 @@ def _as_asked(op_type: str, like: Tensor, settings: dict[str, Any]) -> Any:
     return kernel(op_type, like, **settings) if opset() <= _LAST_WITH_KERNELS else NotImplemented
 
 
-@way_round("RandomUniformLike", *_DTYPES)
+@workaround("RandomUniformLike", *_DTYPES)
 def independent_uniform(like: Tensor, **settings: Any) -> Any:
     return _as_asked("RandomUniformLike", like, settings) if settings else _scrambled(like)
 
 
-@way_round("RandomNormalLike", *_DTYPES)
+@workaround("RandomNormalLike", *_DTYPES)
 def independent_normal(like: Tensor, **settings: Any) -> Any:
     """Box and Muller's transform."""
     if settings:

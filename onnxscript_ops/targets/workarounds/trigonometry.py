@@ -1,4 +1,4 @@
-"""Stand-ins, as precise as float64, for the circular and hyperbolic functions."""
+"""Workarounds, as precise as float64, for the circular and hyperbolic functions."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from onnxscript_ops.graph import Tensor, kernel, op, opset, where
 from onnxscript_ops.graph.context import current
 from onnxscript_ops.numerics.elementary import copysign, is_odd, log1p, minus_one_if
 from onnxscript_ops.targets import find
-from onnxscript_ops.targets.lowering import way_round
+from onnxscript_ops.targets.lowering import workaround
 
 #: Their sum is π to 110 bits, and the first two have so few that small multiples are exact.
 _PI_PARTS = (3.141592653589214, 5.792147943239499e-13, 4.464828201491624e-25)
@@ -27,13 +27,13 @@ def _sine_beyond(x: Tensor, half_turns: Tensor) -> Tensor:
     return kernel("Sin", x)
 
 
-@way_round("Sin", torch.float64)
+@workaround("Sin", torch.float64)
 def sin(x: Tensor) -> Tensor:
     half_turns = where((abs(x) > 1) & (abs(x) < _ROUGH_BELOW), op.Round(x / math.pi), 0.0)
     return _sine_beyond(x, half_turns) * minus_one_if(is_odd(half_turns), x.dtype)
 
 
-@way_round("Cos", torch.float64)
+@workaround("Cos", torch.float64)
 def cos(x: Tensor) -> Tensor:
     half_turns = op.Floor(x / math.pi)
     reduced = _sine_beyond(x, half_turns + 0.5) * minus_one_if(~is_odd(half_turns), x.dtype)
@@ -47,12 +47,12 @@ def _rough_cosine(x: Tensor) -> Tensor:
     return 1 - 2 * kernel("Sin", x * 0.5) ** 2
 
 
-@way_round("Tan", torch.float64)
+@workaround("Tan", torch.float64)
 def tan(x: Tensor) -> Tensor:
     return op.Sin(x) / op.Cos(x)
 
 
-@way_round("Atan", torch.float64)
+@workaround("Atan", torch.float64)
 def atan(x: Tensor) -> Tensor:
     """The float32 kernel gives a first guess, and tan(guess - angle) is that guess's error."""
     x = op.Clip(x, -1e30, 1e30)
@@ -61,40 +61,40 @@ def atan(x: Tensor) -> Tensor:
     return guess - (sine - x * cosine) / (cosine + x * sine)
 
 
-@way_round("Asin", torch.float64)
+@workaround("Asin", torch.float64)
 def asin(x: Tensor) -> Tensor:
     return op.Atan(x / op.Sqrt((1 - x) * (1 + x)))
 
 
-@way_round("Acos", torch.float64)
+@workaround("Acos", torch.float64)
 def acos(x: Tensor) -> Tensor:
     return 2 * op.Atan(op.Sqrt((1 - x) / (1 + x)))
 
 
-@way_round("Cosh", torch.float64)
+@workaround("Cosh", torch.float64)
 def cosh(x: Tensor) -> Tensor:
     root = op.Exp(abs(x) * 0.5)  # exp(x) overflows before cosh(x) does
     return 0.5 * root * root + 0.5 / root / root
 
 
-@way_round("Sinh", torch.float64)
+@workaround("Sinh", torch.float64)
 def sinh(x: Tensor) -> Tensor:
     return op.Tanh(x) * op.Cosh(x)
 
 
-@way_round("Asinh", torch.float64)
+@workaround("Asinh", torch.float64)
 def asinh(x: Tensor) -> Tensor:
     size = abs(x)
     moderate = log1p(size + x * x / (1 + op.Sqrt(1 + x * x)))
     return copysign(where(size > _HUGE, op.Log(size) + math.log(2), moderate), x)
 
 
-@way_round("Acosh", torch.float64)
+@workaround("Acosh", torch.float64)
 def acosh(x: Tensor) -> Tensor:
     moderate = log1p(x - 1 + op.Sqrt(x - 1) * op.Sqrt(x + 1))
     return where(x > _HUGE, op.Log(x) + math.log(2), moderate)
 
 
-@way_round("Atanh", torch.float64)
+@workaround("Atanh", torch.float64)
 def atanh(x: Tensor) -> Tensor:
     return 0.5 * (log1p(x) - log1p(-x))

@@ -15,12 +15,12 @@ from onnxscript_ops.graph import (
     wide,
 )
 from onnxscript_ops.numerics.moments import affine, standardize
-from onnxscript_ops.targets.lowering import way_round
+from onnxscript_ops.targets.lowering import workaround
 
 _LAYER_NORMALIZATION_SINCE = 17
 
 
-@way_round("LayerNormalization")
+@workaround("LayerNormalization")
 def layer_normalization(
     x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -38,13 +38,13 @@ def layer_normalization(
     return y.to(dtype), mean + rest, rstd
 
 
-@way_round("Softmax", torch.float64)
+@workaround("Softmax", torch.float64)
 def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
     powers = op.Exp(x - reduce_max(x, axis, keepdim=True))
     return powers / reduce_sum(powers, axis, keepdim=True)
 
 
-@way_round("LogSoftmax", torch.float64)
+@workaround("LogSoftmax", torch.float64)
 def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
     shifted = x - reduce_max(x, axis, keepdim=True)
     return shifted - op.Log(reduce_sum(op.Exp(shifted), axis, keepdim=True))

@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 
 from onnxscript_ops.graph import Tensor, flatten, kernel, op
-from onnxscript_ops.targets.lowering import way_round
+from onnxscript_ops.targets.lowering import workaround
 
 
-@way_round("MatMul", torch.float64)
+@workaround("MatMul", torch.float64)
 def apart_from_transposes(a: Tensor, b: Tensor) -> Tensor:
     """Old optimizers fuse Transpose and MatMul into an operator that has no float64 kernel."""
     return kernel("MatMul", _copied(a), _copied(b))

@@ -15,7 +15,7 @@ from onnxscript_ops.numerics.gathering import (
     true_positions,
 )
 from onnxscript_ops.numerics.scattering import reduces_natively
-from onnxscript_ops.targets.lowering import way_round
+from onnxscript_ops.targets.lowering import workaround
 
 # What the steps below cost, in units of the time to copy one element. Only speed depends on them.
 _SAVED_PER_ELEMENT = 24  # by ScatterND, against ScatterElements
@@ -25,7 +25,7 @@ _COST_PER_ROUND = 150_000
 _NARROWEST_ROW_IN_ROUNDS = 32
 
 
-@way_round("ScatterElements", torch.float16, torch.bfloat16)
+@workaround("ScatterElements", torch.float16, torch.bfloat16)
 def scatter_halves(
     x: Tensor, index: Tensor, updates: Tensor, axis: int = 0, reduction: str = "none"
 ) -> Tensor:
@@ -35,7 +35,7 @@ def scatter_halves(
     return op.ScatterElements(x32, index, updates, axis=axis, reduction=reduction).to(x.dtype)
 
 
-@way_round("ScatterND")
+@workaround("ScatterND")
 def scatter_rows(x: Tensor, indices: Tensor, updates: Tensor, reduction: str = "none") -> Tensor:
     """ScatterND splits its rows among threads, which collide where an index repeats."""
     if reduction == "none":
@@ -93,9 +93,9 @@ def _in_rounds(x: Tensor, index: Tensor, updates: Tensor, reduction: str) -> tup
     return rows, pending
 
 
-@way_round("BitCast")
+@workaround("BitCast")
 def float_from_bits(bits: Tensor, to: torch.dtype) -> Tensor:
-    """The other direction has no way round: arithmetic cannot read the bits of a NaN."""
+    """The other direction has no workaround: arithmetic cannot read the bits of a NaN."""
     if bits.is_float or to not in g.FLOATS:
         return NotImplemented
     info, bits = torch.finfo(to), bits.to(torch.int64)

@@ -26,7 +26,7 @@ from onnxscript_ops.graph import (
 )
 from onnxscript_ops.numerics import interpolation, sliding
 from onnxscript_ops.numerics.resampling import TRIANGLE, neighbours
-from onnxscript_ops.targets.lowering import way_round
+from onnxscript_ops.targets.lowering import workaround
 
 
 def _biased(y: Tensor, bias: Tensor | None) -> Tensor:
@@ -38,7 +38,7 @@ def _interleaved(x: Tensor, rank: int) -> Tensor:
     return permute(x, [0, 1, *(2 + axis + half for axis in range(rank) for half in (0, rank))])
 
 
-@way_round("Conv")
+@workaround("Conv")
 def conv_as_product(
     x: Tensor,
     weight: Tensor,
@@ -57,7 +57,7 @@ def conv_as_product(
     return _biased(reshape(y, [batch, filters, *counts]), bias)
 
 
-@way_round("ConvTranspose")
+@workaround("ConvTranspose")
 def conv_transpose_as_product(
     x: Tensor,
     weight: Tensor,
@@ -78,7 +78,7 @@ def conv_transpose_as_product(
     return _biased(sliding.overlap_add(taps, windows, lengths), bias)
 
 
-@way_round("Col2Im")
+@workaround("Col2Im")
 def col2im_by_gathering(x: Tensor, image: Tensor, block: Tensor, **settings: Any) -> Any:
     if image.entries is None or block.entries is None:
         return NotImplemented
@@ -89,7 +89,7 @@ def col2im_by_gathering(x: Tensor, image: Tensor, block: Tensor, **settings: Any
     return sliding.overlap_add(_interleaved(taps, len(sizes)), windows, image.entries)
 
 
-@way_round("AveragePool")
+@workaround("AveragePool")
 def average_pool_as_sums(
     x: Tensor,
     *,
@@ -107,7 +107,7 @@ def average_pool_as_sums(
     return sliding.window_sums(x, windows) / sliding.window_sums(ones, windows)
 
 
-@way_round("AveragePool", torch.float16, torch.float32)
+@workaround("AveragePool", torch.float16, torch.float32)
 def average_pool_apart_from_padding(x: Tensor, **settings: Any) -> Tensor:
     """A negation in between keeps the optimizer from folding a Pad into the pool."""
     source = x.ir.producer()
@@ -116,12 +116,12 @@ def average_pool_apart_from_padding(x: Tensor, **settings: Any) -> Tensor:
     return -kernel("AveragePool", -x, **settings)
 
 
-@way_round("GlobalAveragePool")
+@workaround("GlobalAveragePool")
 def global_average_pool_as_mean(x: Tensor) -> Tensor:
     return reduce_mean(x, range(2, x.ndim), keepdim=True)
 
 
-@way_round("MaxPool", torch.int64)
+@workaround("MaxPool", torch.int64)
 def max_pool_as_reduction(
     x: Tensor, *, kernel_shape: Sequence[int], ceil_mode: int = 0, **settings: Any
 ) -> Any:
@@ -132,13 +132,13 @@ def max_pool_as_reduction(
     return reduce_max(taps, sliding.tap_axes(len(windows)))
 
 
-@way_round("MaxPool", torch.float16, torch.float32, torch.float64, torch.int8, torch.uint8)
+@workaround("MaxPool", torch.float16, torch.float32, torch.float64, torch.int8, torch.uint8)
 def max_pool_without_indices(x: Tensor, **settings: Any) -> Tensor:
     """Where only the kernel's indices are faulty. Translations find those by other means."""
     return kernel("MaxPool", x, **settings)
 
 
-@way_round("GridSample", torch.float32, torch.float64)
+@workaround("GridSample", torch.float32, torch.float64)
 def grid_sample_within_reach(x: Tensor, grid: Tensor, **settings: Any) -> Any:
     """The kernel misplaces huge coordinates, and rounds to the nearest pixel before it reflects."""
     reflects = settings.get("padding_mode") == "reflection"
@@ -149,7 +149,7 @@ def grid_sample_within_reach(x: Tensor, grid: Tensor, **settings: Any) -> Any:
     return kernel("GridSample", x, grid if reflects else op.Clip(grid, -8, 8), **settings)
 
 
-@way_round("GridSample")
+@workaround("GridSample")
 def grid_sample_by_gathering(
     x: Tensor,
     grid: Tensor,
@@ -162,7 +162,7 @@ def grid_sample_by_gathering(
     return interpolation.grid_sample(x, grid.to(x.dtype), mode, padding_mode, bool(align_corners))
 
 
-@way_round("DeformConv")
+@workaround("DeformConv")
 def deform_conv_by_gathering(
     x: Tensor,
     weight: Tensor,

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from onnxscript_ops.graph import Tensor, kernel, op, reduce_all, reshape, take_along, where
-from onnxscript_ops.numerics.folding import reduced_shape
-from onnxscript_ops.targets.lowering import way_round
-from onnxscript_ops.targets.ways_round.reduction import bare_reduction, is_plain, listed_axes
+from onnxscript_ops.numerics.accumulation import reduced_shape
+from onnxscript_ops.targets.lowering import workaround
+from onnxscript_ops.targets.workarounds.reduction import bare_reduction, is_plain, listed_axes
 
 _HALF_WORD = 2**32
 _BEYOND_FLOAT32 = 1e300
@@ -40,12 +40,12 @@ def _of_int64(op_type: str, x: Tensor, axes: list[int]) -> Tensor:
 
 
 for _op_type in ("ReduceMax", "ReduceMin"):
-    way_round(_op_type, torch.float32, torch.float64, torch.int64)(
+    workaround(_op_type, torch.float32, torch.float64, torch.int64)(
         functools.partial(_extreme, _op_type)
     )
 
 
-@way_round("TopK", torch.float32)
+@workaround("TopK", torch.float32)
 def top_k_of_finite_keys(x: Tensor, count: Any, *, axis: int = -1, **options: Any) -> list[Tensor]:
     keys = op.Clip(x.to(torch.float64), -_BEYOND_FLOAT32, _BEYOND_FLOAT32)
     _, order = kernel("TopK", keys, count, axis=axis, **options, outputs=2)

@@ -1,1 +1,0 @@
-"""Exact stand-ins for ONNX operators that an opset or a runtime lacks, or gets wrong."""

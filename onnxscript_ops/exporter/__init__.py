@@ -1,1 +1,1 @@
-"""From a PyTorch model to an ONNX graph: capture, the walk, the passes, and the three entry points."""
+"""The three entry points, which take a PyTorch model or one call to an ONNX graph."""

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
+from collections.abc import Iterable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -31,3 +35,23 @@ def as_module(model: Any) -> torch.nn.Module:
     if isinstance(model, torch.nn.Module):
         return torch_adapter.uncompiled(model)
     return _Function(model)
+
+
+@contextlib.contextmanager
+def keywords_spelled_out(module: torch.nn.Module, keywords: Iterable[str]) -> Iterator[None]:
+    """Give `forward` a parameter for each keyword: PyTorch 2.13 has no axes under `**kwargs`."""
+    forward = module.forward
+    signature = inspect.signature(forward)
+    named = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
+    collected = [key for key in keywords if key not in {p.name for p in named}]
+    if not collected or len(named) == len(signature.parameters):
+        yield
+        return
+
+    def spelled_out(*args: Any, **kwargs: Any) -> Any:
+        return forward(*args, **kwargs)
+
+    added = [inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY) for key in collected]
+    spelled_out.__signature__ = signature.replace(parameters=named + added)  # type: ignore[attr-defined]
+    with mock.patch.object(module, "forward", spelled_out):
+        yield

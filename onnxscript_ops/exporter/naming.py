@@ -46,14 +46,11 @@ def name_everything(
     graph: ir.Graph, input_names: Sequence[str] = (), output_names: Sequence[str] = ()
 ) -> None:
     """Also makes initializers of the constants and weights that are still in use."""
-    for kind, values, given in (
-        ("input", graph.inputs, input_names),
-        ("output", graph.outputs, output_names),
-    ):
-        if len(given) > len(values):
-            raise ExportError(
-                f"{kind}_names has {len(given)} names, but the graph has {len(values)} {kind}s."
-            )
+    if len(output_names) > len(graph.outputs):
+        raise ExportError(
+            f"output_names has {len(output_names)} names, but the graph has "
+            f"{len(graph.outputs)} outputs."
+        )
     chosen = [*input_names, *output_names]
     if repeated := [name for name, count in collections.Counter(chosen).items() if count > 1]:
         raise ExportError(

@@ -15,7 +15,7 @@ from torch.onnx import OperatorExportTypes, TrainingMode
 
 from onnxscript_ops import capture, targets
 from onnxscript_ops.errors import ExportError
-from onnxscript_ops.exporter import checking, saving, signature
+from onnxscript_ops.exporter import checking, old_scripts, saving, signature
 from onnxscript_ops.exporter.program import Program
 from onnxscript_ops.exporter.progress import stage
 from onnxscript_ops.graph.builder import EXCLUSIVE
@@ -65,8 +65,9 @@ def export(
             lacks or gets wrong; "onnx" writes whatever the standard allows.
         metadata: Whether each node says which operator, module and source line it comes from.
     """
+    if not dynamo:
+        return old_scripts.with_old_defaults(export, dict(locals()))
     _refuse(
-        dynamo=not dynamo and "there is no TorchScript path; leave it out",
         report=report and "the error lists what is unsupported, and verify=True checks results",
         profile=profile and "run a profiler such as cProfile around the call",
         training=training == TrainingMode.TRAINING and "call model.train() instead",

@@ -8,12 +8,11 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
-from torch.export.graph_signature import ConstantArgument, InputKind
 
 from onnxscript_ops.exporter import saving
+from onnxscript_ops.exporter.binding import Binding
 from onnxscript_ops.graph.storage import StoredTensor
 from onnxscript_ops.lowering.weights import Rearranged
-from onnxscript_ops.torch_adapter import pytree
 
 
 class Program(torch.onnx.ONNXProgram):
@@ -30,29 +29,12 @@ class Program(torch.onnx.ONNXProgram):
         # torch.onnx.testing.assert_onnx_program fails on any other.
         self._capture_strategy = "TorchExportNonStrictStrategy" if just_captured else None
         self._weights = weights
-        specs = captured.graph_signature.input_specs
-        self._arguments = [spec.arg for spec in specs if spec.kind == InputKind.USER_INPUT]
+        self._binding = Binding(captured)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Sequence[torch.Tensor]:
         """Takes the model's own arguments, or the graph's inputs alone."""
-        given = pytree.tree_leaves((args, self._in_captured_order(kwargs)))
-        if len(given) != len(self._arguments):
-            return super().__call__(*given)
-        inputs = []
-        for value, argument in zip(given, self._arguments):
-            if not isinstance(argument, ConstantArgument):
-                inputs.append(value)
-            elif isinstance(value, torch.Tensor) or value != argument.value:
-                raise ValueError(
-                    f"`{argument.name}` is a constant of the graph, which was exported with "
-                    f"{argument.value!r}: pass it as a tensor when you export, if it is to vary."
-                )
-        return super().__call__(*inputs)
-
-    def _in_captured_order(self, kwargs: dict[str, Any]) -> dict[str, Any]:
-        examples = self.exported_program and self.exported_program.example_inputs
-        order = [name for name in (examples[1] if examples else ()) if name in kwargs]
-        return {name: kwargs[name] for name in (*order, *kwargs)}
+        names = [value.name for value in self.model.graph.inputs]
+        return super().__call__(*self._binding.inputs(args, kwargs, names))
 
     def save(self, destination: str | os.PathLike[str], **options: Any) -> None:
         write = super().save

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import inspect
+import itertools
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,12 +12,14 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from torch.export import Dim, ExportedProgram
-from torch.export.graph_signature import InputKind
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
 from onnxscript_ops import capture
+from onnxscript_ops.capture import modules
+from onnxscript_ops.capture.adapters import objects
 from onnxscript_ops.errors import ExportError
-from onnxscript_ops.exporter import naming
-from onnxscript_ops.torch_adapter import pytree
+from onnxscript_ops.exporter import axes, naming
+from onnxscript_ops.torch_adapter import pytree, trees
 
 
 class Signature:
@@ -33,13 +37,17 @@ class Signature:
         args = () if args is None else tuple(args) if isinstance(args, tuple | list) else (args,)
         if not kwargs and args and isinstance(args[-1], dict):  # as torch.onnx.export reads it
             args, kwargs = args[:-1], args[-1]
+        self._by_keys = output_names == "keys"
+        output_names = () if self._by_keys else output_names
         for label, names in (("input_names", input_names), ("output_names", output_names)):
             if isinstance(names, str) or not all(isinstance(n, str) and n for n in names or ()):
                 raise ExportError(f"{label} must be a list of names, not {names!r}.")
-        self.args, self.kwargs = args, dict(kwargs or {})
+        self._given = args, dict(kwargs or {})
+        self.args, self.kwargs = objects.opened(self._given)
         self.input_names, self.output_names = list(input_names or ()), list(output_names or ())
         self.dynamic_shapes, self.dynamic_axes = dynamic_shapes, dynamic_axes or {}
-        self._axis_names: list[dict[int, str]] = []
+        #: For each flattened input, its dynamic axes.
+        self._entries: list[Any] = []
 
     def capture(self, model: Any) -> ExportedProgram:
         if isinstance(model, ExportedProgram):
@@ -51,46 +59,94 @@ class Signature:
                 "For inference, call model.eval() first.",
                 stacklevel=3,
             )
+        call = inspect.signature(module.forward), self.args, self.kwargs
         if self.dynamic_axes:
-            self.dynamic_shapes = _shapes_from_axes(
-                module,
-                self.args,
-                self.kwargs,
-                self.dynamic_axes,
-                self.input_names,
-                self.output_names,
+            self._entries = axes.from_names(*call[1:], self._leaf_names(*call), self.dynamic_axes)
+        elif self.dynamic_shapes and isinstance(self.dynamic_shapes, dict | tuple | list):
+            self._entries = axes.by_input(*call, self.dynamic_shapes)
+
+        def attempt() -> ExportedProgram:
+            shapes = self.dynamic_shapes
+            with modules.keywords_spelled_out(
+                module, self.kwargs if shapes or self._entries else ()
+            ):
+                if self._entries:
+                    parameters = inspect.signature(module.forward)
+                    shapes = axes.as_dynamic_shapes(parameters, *call[1:], self._entries)
+                return capture.capture(module, self.args, self.kwargs, shapes)
+
+        with objects.closing_inputs(module, self._given) as counters:
+            try:
+                program = attempt()
+            except ExportError:
+                if not self._make_dynamic(counters):
+                    raise
+                return attempt()
+            return attempt() if self._make_dynamic(counters) else program
+
+    def _make_dynamic(self, counters: set[trees.Path]) -> bool:
+        """A counter in an object with dynamic axes, such as a cache's length, must vary too."""
+        entries = dict(zip(trees.leaves_by_path((self.args, self.kwargs)), self._entries))
+        dynamic = {path[:2] for path, entry in entries.items() if entry}
+        fixed = [path for path in counters if path[:2] in dynamic and entries[path] is None]
+        self._entries = list((entries | dict.fromkeys(fixed, Dim.DYNAMIC)).values())
+        return bool(fixed)
+
+    def _leaf_names(self, *call: Any) -> list[str]:
+        leaves = pytree.tree_leaves((self.args, self.kwargs))
+        given = self._lined_up(leaves, [isinstance(x, torch.Tensor) for x in leaves])
+        names = [name or default for name, default in zip(given, axes.default_names(*call))]
+        unknown = set(self.dynamic_axes) - {*names, *self.input_names, *self.output_names}
+        if unknown and not self._by_keys:
+            raise ExportError(
+                f"dynamic_axes names {sorted(unknown)}, which are not in input_names or "
+                "output_names."
             )
-        program = capture.capture(module, self.args, self.kwargs, self.dynamic_shapes)
-        if self.dynamic_shapes:
-            parameters = inspect.signature(module.forward)
-            self._axis_names = _axis_names(parameters, self.args, self.kwargs, self.dynamic_shapes)
-        return program
+        return names
+
+    def _lined_up(self, leaves: list[Any], is_input: list[bool]) -> list[str | None]:
+        """Each leaf's name. Where there are more names than inputs, constants take theirs too."""
+        choices = is_input, [x is not None for x in leaves], [True] * len(leaves)
+        count = min(len(self.input_names), len(leaves))
+        named = next(choice for choice in choices if sum(choice) >= count)
+        if len(self.input_names) > len(leaves):  # the rest are for weights, and None had none
+            named = choices[1]
+        names = iter(self.input_names)
+        return [next(names, None) if takes_one else None for takes_one in named]
 
     def examples(self, program: ExportedProgram) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The example inputs as the captured program takes them, with objects opened."""
         if self.args or self.kwargs or not program.example_inputs:
             return self.args, self.kwargs
         return program.example_inputs
 
     def name(self, graph: ir.Graph, program: ExportedProgram) -> None:
         specs = program.graph_signature.input_specs
-        placeholders = [spec.arg.name for spec in specs if spec.kind == InputKind.USER_INPUT]
-        if self.dynamic_shapes and not self._axis_names:  # it names the axes of a captured program
-            parameters = inspect.signature(program.module().forward)
-            self._axis_names = _axis_names(parameters, *self.examples(program), self.dynamic_shapes)
-        by_placeholder = dict(zip(placeholders, self._axis_names))
-        wanted: dict[ir.Value, Any] = {x: by_placeholder.get(str(x.name), {}) for x in graph.inputs}
-        naming.name_everything(graph, self.input_names, self.output_names)
+        arguments = [spec.arg for spec in specs if spec.kind == InputKind.USER_INPUT]
+        if isinstance(self.dynamic_shapes, dict | tuple | list) and not self._entries:
+            if self.dynamic_shapes:  # it names the axes of a captured program
+                call = inspect.signature(program.module().forward), *self.examples(program)
+                self._entries = axes.by_input(*call, self.dynamic_shapes)
+        entries = {argument.name: entry for argument, entry in zip(arguments, self._entries)}
+        wanted: dict[ir.Value, Any] = {x: axes.labels(entries.get(x.name)) for x in graph.inputs}
+        is_input = [not isinstance(argument, ConstantArgument) for argument in arguments]
+        given = self._lined_up([getattr(x, "value", x) for x in arguments], is_input)
+        if self._by_keys:
+            _name_by_keys(graph, program)
+        input_names = [name for name, kept in zip(given, is_input) if name and kept]
+        naming.name_everything(graph, input_names, self.output_names)
 
         edges = {x.name: x for x in (*graph.inputs, *graph.outputs)}
-        for name, axes in self.dynamic_axes.items():
-            if name not in edges:
+        for name, named in self.dynamic_axes.items():
+            if name in edges:
+                wanted[edges[name]] = (
+                    named if isinstance(named, Mapping) else dict.fromkeys(named or (), "")
+                )
+            elif name not in self.input_names:
                 raise ExportError(f"dynamic_axes names {name!r}, which is no input or output.")
-            wanted[edges[name]] = (
-                axes if isinstance(axes, Mapping) else dict.fromkeys(axes or (), "")
-            )
         names: dict[str, str] = {}
-        for value, axes in wanted.items():
-            for axis, label in axes.items():
+        for value, labels in wanted.items():
+            for axis, label in labels.items():
                 size = value.shape[axis]  # type: ignore[index]
                 if isinstance(size, int) and value.is_graph_input():
                     raise ExportError(
@@ -113,82 +169,14 @@ def _depends_on_mode(module: torch.nn.Module) -> bool:
     return any(word in type(module).__name__ for word in ("Dropout", "BatchNorm", "RReLU"))
 
 
-def _shapes_from_axes(
-    model: torch.nn.Module,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    dynamic_axes: Mapping[str, Any],
-    input_names: Sequence[str],
-    output_names: Sequence[str],
-) -> Any:
-    """`dynamic_axes`, which goes by the names of graph inputs, as `dynamic_shapes`."""
-    signature = inspect.signature(model.forward)
-    bound = signature.bind(*args, **kwargs).arguments
-    names, unused = iter(input_names), set(dynamic_axes) - set(output_names)
-
-    def axes(path: Any, x: Any) -> Any:
-        if not isinstance(x, torch.Tensor):
-            return None
-        steps = (
-            getattr(step, "key", getattr(step, "idx", getattr(step, "name", ""))) for step in path
-        )
-        name = next(names, "_".join(map(str, steps)))
-        unused.discard(name)
-        given = dynamic_axes.get(name) or {}
-        given = given if isinstance(given, Mapping) else dict.fromkeys(given, Dim.DYNAMIC)
-        if not all(isinstance(axis, int) and -x.ndim <= axis < x.ndim for axis in given):
-            raise ExportError(
-                f"dynamic_axes[{name!r}] has {list(given)}, but that input has {x.ndim} axes."
-            )
-        return {axis % x.ndim: size for axis, size in given.items()} or None
-
-    shapes = pytree.tree_map_with_path(axes, dict(bound))
-    if unused:
-        raise ExportError(
-            f"dynamic_axes names {sorted(unused)}, which are not in input_names or output_names."
-        )
-    return shapes
-
-
-def _axis_names(
-    signature: inspect.Signature, args: Any, kwargs: dict[str, Any], dynamic_shapes: Any
-) -> list[dict[int, str]]:
-    """For each flattened input, in the order of `(args, kwargs)`, the names given to its axes."""
-    if not isinstance(dynamic_shapes, dict | tuple | list):
-        return []
-    leaves, structure = pytree.tree_flatten((args, kwargs))
-    numbered = pytree.tree_unflatten(range(len(leaves)), structure)
-    bound = signature.bind(*numbered[0], **numbered[1]).arguments
-    specs = dynamic_shapes if isinstance(dynamic_shapes, dict) else dict(zip(bound, dynamic_shapes))
-    names: list[dict[int, str]] = [{} for _ in leaves]
-
-    def visit(tree: Any, spec: Any) -> None:
-        if spec is None:
-            return
-        if isinstance(tree, int):
-            by_axis = (
-                spec.items()
-                if isinstance(spec, dict)
-                else enumerate(spec)
-                if isinstance(spec, list | tuple)
-                else ()
-            )
-            labels = {
-                axis: x if isinstance(x, str) else getattr(x, "__name__", "") for axis, x in by_axis
-            }
-            names[tree] = {axis: label for axis, label in labels.items() if label}
-        elif isinstance(tree, dict) and isinstance(spec, dict):
-            for key, branch in tree.items():
-                visit(branch, spec.get(key))
-        else:
-            for pair in zip(_children(tree), _children(spec)):
-                visit(*pair)
-
-    for name, tree in bound.items():
-        is_kwargs = signature.parameters[name].kind == inspect.Parameter.VAR_KEYWORD
-        visit(tree, specs.get(name, specs if is_kwargs else None))
-    return names
-
-
-def _children(tree: Any) -> list[Any]:
-    return pytree.tree_leaves(tree, is_leaf=lambda x: x is not tree)
+def _name_by_keys(graph: ir.Graph, program: ExportedProgram) -> None:
+    """An output with no key or field on its path keeps its default name."""
+    specs = program.graph_signature.output_specs
+    results = [spec.arg for spec in specs if spec.kind == OutputKind.USER_OUTPUT]
+    paths = trees.paths(program.call_spec.out_spec)
+    paths = [path for path, x in zip(paths, results) if getattr(x, "value", x) is not None]
+    short = [tuple(itertools.dropwhile(lambda key: isinstance(key, int), p)) for p in paths]
+    counts = collections.Counter(short)
+    for value, path, keys in zip(graph.outputs, paths, short):
+        if keys:
+            value.name = ".".join(map(str, keys if counts[keys] == 1 else path))

@@ -44,7 +44,6 @@ def test_it_has_every_argument_and_default_of_the_stock_exporter():
 
 @parameterized.expand(
     [
-        ("dynamo", False),
         ("report", True),
         ("profile", True),
         ("training", torch.onnx.TrainingMode.TRAINING),
@@ -153,7 +152,7 @@ def test_a_derived_size_is_named_by_its_formula():
     [
         ({"input_names": ["a", "a"]}, "'a' is repeated"),
         ({"input_names": ["a"], "output_names": ["a"]}, "'a' is repeated"),
-        ({"input_names": ["a", "b", "c"]}, "3 names, but the graph has 2 inputs"),
+        ({"output_names": ["a", "b", "c"]}, "3 names, but the graph has 2 outputs"),
         ({"output_names": "sum"}, "must be a list of names"),
         ({"dynamic_axes": {"z": [0]}}, r"names \['z'\]"),
         ({"dynamic_axes": {"x": [4]}}, "has 1 axes"),

@@ -7,7 +7,10 @@ from collections.abc import Iterator
 
 import torch
 
+from onnxscript_ops.capture.adapters import objects
+
 
 @contextlib.contextmanager
 def adapted(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    yield model
+    with objects.opening_outputs(model):
+        yield model

@@ -1,0 +1,134 @@
+"""Ordinary objects as inputs and outputs: torch.export sees dicts, the model its objects."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import enum
+import inspect
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from onnxscript_ops import torch_adapter
+from onnxscript_ops.torch_adapter import pytree, trees
+
+_PLAIN = (torch.Tensor, int, float, str, *torch_adapter.SYMBOLS)
+
+
+def opened(tree: Any) -> Any:
+    """Inputs with each object as a dict of its tensors, numbers and strings."""
+    return _opened(tree, (), is_output=False)
+
+
+def opened_outputs(tree: Any) -> Any:
+    """Outputs with each object as a dict: of all its fields if it has any, or of its tensors."""
+    return _opened(tree, (), is_output=True)
+
+
+def closed(example: Any, tree: Any) -> Any:
+    """The inverse of `opened`: copies of the example's objects, which hold the tree's values."""
+    if _is_plain(example):
+        return tree
+    if (items := trees.children(example)) is not None:
+        given = trees.children(tree) or {}
+        return trees.with_children(example, list(map(closed, items.values(), given.values())))
+    if not tree:
+        return example
+    parts = _parts(example)
+    new = {key: closed(parts[key], value) for key, value in tree.items()}
+    if isinstance(example, Mapping) and not isinstance(example, MutableMapping):
+        return type(example)({**parts, **new})  # type: ignore[call-arg]
+    twin = copy.copy(example)
+    if isinstance(example, MutableMapping):
+        for name, held in getattr(twin, "__dict__", {}).items():
+            if type(held) is dict:  # or else the copy would write to the example's items
+                vars(twin)[name] = dict(held)
+        twin.update(new)
+    else:
+        for name, value in new.items():
+            object.__setattr__(twin, name, value)  # a dataclass may be frozen
+    return twin
+
+
+def holds_objects(tree: Any) -> bool:
+    return not all(map(_is_plain, pytree.tree_leaves(tree)))
+
+
+@contextlib.contextmanager
+def closing_inputs(model: torch.nn.Module, example: Any) -> Iterator[set[trees.Path]]:
+    """The model takes opened inputs like the example `(args, kwargs)`.
+
+    Yields the paths of the counters: integers in the objects that the model changes.
+    """
+    counters: set[trees.Path] = set()
+    before: dict[trees.Path, Any] = {}
+
+    def close(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+        before.update(trees.leaves_by_path((args, kwargs)))
+        return closed(example, (args, kwargs))
+
+    def count(module: torch.nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        for path, now in trees.leaves_by_path(opened((args, kwargs))).items():
+            if type(was := before.get(path)) is int and (type(now) is not int or now != was):
+                counters.add(path)
+
+    with contextlib.ExitStack() as stack:
+        if holds_objects(example):
+            stack.enter_context(
+                model.register_forward_pre_hook(close, prepend=True, with_kwargs=True)
+            )
+            stack.enter_context(model.register_forward_hook(count, with_kwargs=True))
+        yield counters
+
+
+def opening_outputs(model: torch.nn.Module) -> contextlib.AbstractContextManager[Any]:
+    return model.register_forward_hook(lambda module, args, output: opened_outputs(output))
+
+
+def _is_plain(x: Any) -> bool:
+    return x is None or isinstance(x, _PLAIN)
+
+
+def _is_record(x: Any) -> bool:
+    return isinstance(x, Mapping) or (dataclasses.is_dataclass(x) and not isinstance(x, type))
+
+
+def _parts(x: Any) -> dict[Any, Any]:
+    if isinstance(x, Mapping):
+        return dict(x)
+    if _is_record(x):
+        fields = (field.name for field in dataclasses.fields(x))
+        return {name: getattr(x, name) for name in fields if hasattr(x, name)}
+    is_code = inspect.isroutine(x) or inspect.isclass(x) or inspect.ismodule(x)
+    if is_code or isinstance(x, torch.nn.Module | enum.Enum):
+        return {}
+    slots = (name for name, held in inspect.getmembers_static(type(x), inspect.ismemberdescriptor))
+    names = [*getattr(x, "__dict__", ()), *(name for name in slots if not name.startswith("__"))]
+    return {name: getattr(x, name) for name in names if hasattr(x, name)}
+
+
+def _has_tensors(tree: Any) -> bool:
+    return any(isinstance(x, torch.Tensor) for x in pytree.tree_leaves(tree))
+
+
+def _opened(tree: Any, enclosing: tuple[int, ...], is_output: bool) -> Any:
+    def open_one(x: Any) -> Any:
+        if _is_plain(x) or (isinstance(x, np.ndarray) and not enclosing):  # no silent constant
+            return x
+        if id(x) in enclosing:  # a reference back to an owner
+            return {}
+        parts = {k: _opened(v, (*enclosing, id(x)), is_output) for k, v in _parts(x).items()}
+        if is_output and _is_record(x):
+            return parts
+        if not is_output:
+            return {
+                key: part for key, part in parts.items() if _is_plain(part) or _has_tensors(part)
+            }
+        # An output without tensors is for torch.export to take or to refuse.
+        return {key: part for key, part in parts.items() if _has_tensors(part)} or x
+
+    return pytree.tree_map(open_one, tree) if holds_objects(tree) else tree

@@ -104,6 +104,13 @@ def test_full(session: nox.Session) -> None:
 
 
 @nox.session(python=False)
+def untraceable(session: nox.Session) -> None:
+    """Run the consistency suite, and rewrite its list of untraceable calls: -- --last-failed"""
+    arguments = ["--update-untraceable", "--quiet", *IN_PARALLEL, *session.posargs]
+    pytest(session, project(session), SUITE, *arguments)
+
+
+@nox.session(python=False)
 def lint(session: nox.Session) -> None:
     """Check style, formatting and the direction of imports."""
     python = project(session)

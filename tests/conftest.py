@@ -4,6 +4,10 @@ import argparse
 import re
 import zlib
 
+import pytest
+
+from tests.consistency import untraceable
+
 DTYPES = """float32 float64 float16 bfloat16 int64 int32 int16 int8 uint8 bool complex64
     complex128""".split()
 
@@ -21,6 +25,7 @@ def pytest_addoption(parser):
     add("--target", default="onnxruntime", help="the target that graphs are written for")
     add("--isolate", action="store_true", help="give the runtime a process, to survive a crash")
     add("--full", action="store_true", help="every dtype in every mode at every opset")
+    add("--seed", type=int, default=0, help="choose other samples, dtypes and opsets")
     add("--shard", type=_shard, metavar="I/N", help="only the I-th of N shares of the overloads")
     add("--family", metavar="REGEX", help="only overloads translated in such a module of ops/")
     add("--dtype", action="append", default=[], choices=DTYPES, help="only this dtype")
@@ -28,6 +33,15 @@ def pytest_addoption(parser):
     add("--opset", action="append", default=[], type=int, help="only this opset")
     add("--sample", help="only the sample of this name, as a failure prints it")
     add("--print-rows", action="store_true", help="print rows that would explain the failures")
+    add("--update-untraceable", action="store_true", help="rewrite the list of untraceable calls")
+
+
+def pytest_configure(config):
+    other_samples = ("full", "seed", "dtype", "mode", "opset", "sample")
+    if config.option.update_untraceable and any(map(config.getoption, other_samples)):
+        raise pytest.UsageError(
+            f"The list is of the default run's calls: leave out --{', --'.join(other_samples)}."
+        )
 
 
 def pytest_collection_modifyitems(config, items):
@@ -56,8 +70,14 @@ def _tests_of_family(pattern):
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    reports = terminalreporter.getreports("failed") if config.option.print_rows else []
-    properties = [pair for report in reports for pair in getattr(report, "user_properties", ())]
-    if rows := sorted(text for name, text in properties if name == "row to add"):
+    def noted(wanted):
+        outcomes = ("passed", "failed", "skipped")
+        reports = [report for name in outcomes for report in terminalreporter.getreports(name)]
+        properties = [pair for report in reports for pair in getattr(report, "user_properties", ())]
+        return [value for name, value in properties if name == wanted]
+
+    if entries := noted("untraceable"):
+        untraceable.update({op: calls for entry in entries for op, calls in entry.items()})
+    if config.option.print_rows and (rows := sorted(noted("row to add"))):
         terminalreporter.section("rows for tests/consistency/known/, if the runtime is at fault")
         terminalreporter.write_line("\n".join(rows))

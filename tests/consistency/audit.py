@@ -8,9 +8,10 @@ import shlex
 import subprocess
 
 from onnxscript_ops import targets
+from tests.consistency import untraceable
 from tests.consistency.calls import dtype_name
-from tests.consistency.plan import Plan
-from tests.consistency.trials import UNTRACEABLE
+from tests.consistency.plan import Plan, Selection
+from tests.consistency.trials import pytorch_can_trace
 
 TEST = "tests/consistency/test_overloads.py::TestOverloads"
 #: How many failures of one overload are shown in full.
@@ -29,6 +30,10 @@ class Findings:
     stale: list = dataclasses.field(default_factory=list)
     #: How many trials had a verdict, or were skipped by a row.
     exercised: int = 0
+    #: The untraceable calls by mode, as `untraceable.txt` has them.
+    untraceable: dict = dataclasses.field(default_factory=dict)
+    #: Where that list is wrong.
+    misfiled: list = dataclasses.field(default_factory=list)
 
 
 def audit(op, runner, selection, rows):
@@ -40,7 +45,7 @@ def audit(op, runner, selection, rows):
         fresh = [trial for trial in batch if trial not in outcomes]
         for trial, outcome in zip(fresh, runner.run(fresh) if fresh else ()):
             outcomes[trial] = outcome
-            findings.exercised += outcome != UNTRACEABLE
+            findings.exercised += outcome.is_verdict
             if outcome.failed and not any(row.explains(trial, outcome) for row in rows):
                 findings.unexpected.append((trial, outcome))
 
@@ -60,18 +65,61 @@ def audit(op, runner, selection, rows):
                 return ""
         return "no longer fails in that way" if matched else "matches no sample"
 
+    def gets_a_verdict(trial):
+        run([trial])
+        return outcomes[trial].is_verdict
+
+    skipped = 0
     for batch in plan.batches():
-        findings.exercised += sum(map(is_skipped, batch))
+        skipped += sum(map(is_skipped, batch))
         run([trial for trial in batch if not is_skipped(trial)])
+    findings.exercised += skipped
+    for mode in plan.modes:
+        chosen = {trial: outcome for trial, outcome in outcomes.items() if trial.mode == mode}
+        lost = {trial: outcome for trial, outcome in chosen.items() if not outcome.is_verdict}
+        if lost:
+            findings.untraceable[mode] = sorted({_label(trial.call) for trial in lost})
+        if lost and lost == chosen and not selection.is_narrowed:
+            if not any(map(gets_a_verdict, itertools.filterfalse(is_skipped, plan.spares(mode)))):
+                findings.untraceable[mode] = untraceable.ALL
+        is_listed_run = selection == Selection() and not skipped
+        if text := _misfiled(op, mode, findings.untraceable.get(mode, []), lost, is_listed_run):
+            findings.misfiled.append(text)
     for row in rows:
-        if op in row.ops and not row.reported and not selection.is_narrowed:
+        if op in row.ops and not (row.reported or selection.is_narrowed or selection.seed):
             if text := complaint(row):
                 findings.stale.append(f"The row {row.reason!r} {text}: narrow it or delete it.")
     return findings
 
 
+def _label(call):
+    return f"{dtype_name(call.dtype)}:{call.sample}"
+
+
+def _misfiled(op, mode, found, lost, is_listed_run):
+    """What is wrong with the calls that were `found` untraceable, whose trials are `lost`.
+
+    The run that the list was made from must match it. Any other meets other samples, and may lose
+    only those that PyTorch cannot capture without us either.
+    """
+    listed = untraceable.listed(op).get(mode, [])
+    if found == listed:
+        return ""
+    if found != untraceable.ALL and not (is_listed_run and untraceable.is_for_this_pytorch()):
+        lost = {trial: lost[trial] for trial in lost if not listed and pytorch_can_trace(trial)}
+        if not lost:
+            return ""
+    lines = [
+        f"Untraceable in {mode} mode: {' '.join(found) or 'none'}. "
+        f"Listed: {' '.join(listed) or 'none'}. If that is right, run `nox -s untraceable`."
+    ]
+    for trial, outcome in list(lost.items())[:1]:
+        lines += [f"    {trial.call}", f"    {outcome.message}"]
+    return "\n".join(lines)
+
+
 def report(findings, runtime_spec, target):
-    lines = list(findings.stale)
+    lines = [*findings.stale, *findings.misfiled]
     for trial, outcome in findings.unexpected[:MOST_SHOWN]:
         lines += [
             f"{outcome.kind} ({trial.mode}, opset {trial.opset}): {trial.call}",

@@ -39,4 +39,5 @@ def selection(pytestconfig):
         tuple(option.mode),
         tuple(option.opset),
         option.sample,
+        option.seed,
     )

@@ -56,7 +56,8 @@ def eigenvalues(call, values):
 def eig(call, values, vectors):
     matrix = call["self"].to(vectors.dtype)
     residual = (matrix @ vectors - vectors * values.unsqueeze(-2)) / matrix.norm().clamp(min=1)
-    return *eigenvalues(call, values), residual, vectors.norm(dim=-2)
+    # A residual is rounding noise, which is to be small beside 1, and not beside PyTorch's noise.
+    return *eigenvalues(call, values), 1 + residual, vectors.norm(dim=-2)
 
 
 def _at(call, indices):

@@ -5,7 +5,7 @@ import torch
 from tests.consistency.calls import FLOATS
 from tests.consistency.invariants import comparable
 
-#: An error counts relative to the element's magnitude plus that of a typical one, at least 1.
+#: An error counts relative to the element's magnitude plus that of a typical one.
 TOLERANCE = {
     torch.float64: 1e-9,
     torch.float32: 2e-5,
@@ -59,12 +59,19 @@ def _error(x, reference):
     """For each element: 0 where they are the same, NaN included, and else a relative distance."""
     if _is_exact(reference):
         return (x != reference).double()
+    subnormal = torch.finfo(reference.dtype).tiny  # below it, a type has fewer digits
     x, reference = _double(x), _double(reference)
-    sizes = reference.abs()
-    telling = sizes[sizes.isfinite() & (sizes > 0)]
-    typical = max(1.0, telling.median().item()) if telling.numel() else 1.0
-    error = ((x - reference).abs() / (sizes + typical)).nan_to_num(torch.inf, torch.inf)
+    scale = reference.abs() + max(_typical(reference.abs()), subnormal)
+    error = ((x - reference).abs() / scale).nan_to_num(torch.inf, torch.inf)
     return error.masked_fill((x == reference) | (x.isnan() & reference.isnan()), 0)
+
+
+def _typical(sizes):
+    """The median, unless that is rounding noise, as it is in `a @ a.inverse()`."""
+    sizes = sizes[sizes.isfinite() & (sizes > 0)]
+    if not sizes.numel():
+        return 0.0
+    return max(sizes.median().item(), sizes.clamp(max=1).square().mean().sqrt().item())
 
 
 def _as_close(ours, theirs, precise):

@@ -38,10 +38,11 @@ def families(op):
     return [module.removeprefix(prefix) for module in modules if module.startswith(prefix)]
 
 
-def calls(op, dtype):
-    """Calls that PyTorch accepts, in a shuffled order that is the same on every run."""
-    streams = [_written(op, dtype), *(_recorded(op, dtype, *each) for each in _entries(op))]
-    random.Random(fingerprint(op, dtype)).shuffle(streams)
+def calls(op, dtype, seed=0):
+    """Calls that PyTorch accepts. The seed decides their order, and not their values."""
+    recorded = (_recorded(op, dtype, seed, *each) for each in _entries(op))
+    streams = [_written(op, dtype, seed), *recorded]
+    random.Random(fingerprint(op, dtype) + seed).shuffle(streams)
     return _in_turn(map(_accepted, streams))
 
 
@@ -73,7 +74,7 @@ def _in_turn(streams):
             yield call
 
 
-def _written(op, dtype):
+def _written(op, dtype, seed):
     found = []
     for generator, reference in generators().get(op, ()):
         with seeded(fingerprint(generator.__name__, dtype)):
@@ -81,7 +82,7 @@ def _written(op, dtype):
         for number, (args, kwargs) in enumerate(made):
             label = f"samples.{generator.__name__}:{number}"
             found.append(Call(op, args, kwargs, label, dtype, reference))
-    random.Random(fingerprint(op, dtype)).shuffle(found)
+    random.Random(fingerprint(op, dtype) + seed).shuffle(found)
     yield from (call.copy() for call in found)
 
 
@@ -107,7 +108,7 @@ def _namesakes_of_start(word):
     return []
 
 
-def _recorded(op, dtype, name, through_siblings):
+def _recorded(op, dtype, seed, name, through_siblings):
     def wanted(seen):
         return opinfo.stem_of(seen) in siblings if through_siblings else seen is op
 
@@ -117,7 +118,7 @@ def _recorded(op, dtype, name, through_siblings):
         siblings |= opinfo.stems(name)
 
     numbered = list(enumerate(opinfo.samples(name, dtype)))
-    random.Random(fingerprint(op, dtype, name)).shuffle(numbered)
+    random.Random(fingerprint(op, dtype, name) + seed).shuffle(numbered)
     for number, sample in numbered:
         seen = opinfo.record(name, sample, wanted)
         if through_siblings and not seen and word in opinfo.stems(name):

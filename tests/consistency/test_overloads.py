@@ -17,7 +17,12 @@ class TestOverloads:
     )
     def test(self, op):
         findings = audit.audit(op, self.runner, self.selection, known.rows())
-        if findings.unexpected or findings.stale:
+        if self.request.config.option.update_untraceable:
+            self.request.node.user_properties.append(
+                ("untraceable", {str(op): findings.untraceable})
+            )
+            findings.misfiled.clear()
+        if findings.unexpected or findings.stale or findings.misfiled:
             rows = audit.rows_to_add(findings, self.runner.runtime.platform)
             self.request.node.user_properties += [("row to add", row) for row in rows]
             spec = self.request.config.option.runtime

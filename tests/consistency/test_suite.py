@@ -1,6 +1,7 @@
 """The suite's own tests: it must be able to fail, and its rows must mean what they say."""
 
 import dataclasses
+import itertools
 import pathlib
 import shlex
 import subprocess
@@ -14,11 +15,11 @@ from onnxscript_ops import graph, runtimes, targets
 from onnxscript_ops.errors import Refusal
 from onnxscript_ops.registry.declarations import Translation, declarations
 from tests import conftest
-from tests.consistency import audit, known, resizing, sources, test_overloads
-from tests.consistency.calls import Call, seeded
+from tests.consistency import audit, known, resizing, sources, test_overloads, trials, untraceable
+from tests.consistency.calls import FLOATS, Call, seeded
 from tests.consistency.judging import difference
 from tests.consistency.known import MODES, On, aten, prims, skip, xfail
-from tests.consistency.plan import Plan, Selection
+from tests.consistency.plan import ALWAYS_IN_FULL, Plan, Selection
 from tests.consistency.trials import AGREES, Outcome, Runner, Trial
 
 NEG = aten.neg.default
@@ -213,12 +214,68 @@ def test_every_row_is_about_an_overload_that_is_tested():
     assert {op for row in known.rows() for op in row.ops} <= set(sources.subjects())
 
 
-def test_an_overload_that_nothing_exercises_fails(local, monkeypatch):
-    monkeypatch.setattr(sources, "calls", lambda op, dtype: iter(()))
-    case = test_overloads.TestOverloads()
-    case.runner, case.selection = local, Selection()
-    with pytest.raises(pytest.fail.Exception, match="Nothing exercises aten.neg.default"):
+@pytest.fixture
+def run_test_of_neg(local):
+    def run(selection=None, update=False):
+        option = SimpleNamespace(runtime="onnxruntime", update_untraceable=update)
+        node = SimpleNamespace(user_properties=[])
+        case = test_overloads.TestOverloads()
+        case.request = SimpleNamespace(config=SimpleNamespace(option=option), node=node)
+        case.runner, case.selection = local, selection or Selection()
         getattr(case, audit.name_of_test(NEG))()
+        return dict(node.user_properties)
+
+    return run
+
+
+@pytest.fixture
+def own_list(monkeypatch, tmp_path):
+    """An empty list of untraceable calls, for this version of PyTorch."""
+    monkeypatch.setattr(untraceable, "LIST", tmp_path / "untraceable.txt")
+    untraceable.LIST.write_text("#")
+    untraceable._read.cache_clear()
+    untraceable.update({})
+    yield
+    untraceable._read.cache_clear()
+
+
+def test_an_overload_that_nothing_exercises_fails(run_test_of_neg, monkeypatch):
+    monkeypatch.setattr(sources, "calls", lambda op, dtype, seed: iter(()))
+    with pytest.raises(pytest.fail.Exception, match="Nothing exercises aten.neg.default"):
+        run_test_of_neg()
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_capture_that_always_fails_is_caught(run_test_of_neg, monkeypatch, seed):
+    def broken(*args, **kwargs):
+        raise RuntimeError("planted")
+
+    monkeypatch.setattr(torch.export, "export", broken)
+    with pytest.raises(pytest.fail.Exception, match="(?s)static mode: all.*dynamic mode: all"):
+        run_test_of_neg(Selection(seed=seed))
+
+
+def test_the_list_of_untraceable_calls_is_strict_both_ways(run_test_of_neg, monkeypatch, own_list):
+    def not_float32(calls, dynamic):
+        if any(call.dtype == torch.float32 for call in calls):
+            raise trials._Untraceable from RuntimeError("planted")
+        return capture(calls, dynamic)
+
+    capture = trials._capture
+    with monkeypatch.context() as patch:
+        patch.setattr(trials, "_capture", not_float32)
+        for seed in (0, 1):  # with another, it is that PyTorch alone captures the call
+            with pytest.raises(pytest.fail.Exception, match="dynamic mode: float32.*Listed: none"):
+                run_test_of_neg(Selection(seed=seed))
+        untraceable.update(run_test_of_neg(update=True)["untraceable"])
+        run_test_of_neg()
+    with pytest.raises(pytest.fail.Exception, match="dynamic mode: none. Listed: float32"):
+        run_test_of_neg()
+
+
+def test_every_listed_overload_is_tested():
+    if untraceable.is_for_this_pytorch():
+        assert set(untraceable._read()[1]) <= set(map(str, sources.subjects()))
 
 
 @pytest.mark.parametrize(
@@ -230,18 +287,32 @@ def test_an_overload_is_reached_without_samples_of_ours(op):
     assert not next(sources.calls(op, torch.float32)).sample.startswith("samples.")
 
 
+def planned(op, seed=0):
+    chosen = [t for batch in Plan(op, Selection(seed=seed), 21).batches() for t in batch]
+    return [(t.call.dtype, t.opset, t.mode, t.call.tensors[0].tolist()) for t in chosen]
+
+
+def test_a_seed_moves_the_choice():
+    assert planned(aten.flip.default, 1) == planned(aten.flip.default, 1)
+    assert planned(aten.flip.default, 1) != planned(aten.flip.default)
+
+
+@pytest.mark.parametrize("op", ALWAYS_IN_FULL, ids=str)
+def test_some_overloads_meet_every_mode_dtype_and_opset_by_default(op):
+    cells = {cell[:3] for cell in planned(op)}
+    assert cells >= set(itertools.product(FLOATS, (targets.OLDEST_OPSET, 18, 20, 21), MODES))
+    assert {opset for _, opset, _ in cells} == set(range(targets.OLDEST_OPSET, 22))
+
+
 def test_the_default_run_is_the_same_every_time_and_meets_every_dtype_and_opset():
     def chosen(seed):
         sources.opinfo.samples.cache_clear()
         with seeded(seed):
-            trials = [
-                t for batch in Plan(aten.flip.default, Selection(), 21).batches() for t in batch
-            ]
-        return [(t.call.dtype, t.opset, t.mode, t.call["self"].tolist()) for t in trials]
+            return planned(aten.flip.default)
 
     dtypes, opsets, modes, _ = map(list, zip(*chosen(1)))
     assert chosen(1) == chosen(2)
-    assert (len(set(dtypes)), len(set(opsets)), len(set(modes))) == (12, 4, 2)
+    assert (len(set(dtypes)), len(set(opsets)), len(set(modes))) == (12, 4, 3)
 
 
 def test_a_failure_prints_the_command_that_reruns_its_sample(local, plant, tmp_path):
@@ -287,6 +358,15 @@ def test_values_that_a_loose_comparison_would_pass(given, wrong):
     call = Call(NEG, [torch.tensor([given])], {})
     assert not difference(call, [-call["self"]])
     assert difference(call, [torch.tensor([wrong])])
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("size", [0.015, 1e-4])
+def test_a_small_result_is_held_as_tightly_as_a_large_one(dtype, size):
+    call = Call(NEG, [torch.full([3], size, dtype=dtype)], {})
+    assert not difference(call, [-call["self"] * (1 + torch.finfo(dtype).eps)])
+    assert difference(call, [torch.zeros(3, dtype=dtype)])
+    assert difference(call.with_tensors([torch.zeros(3, dtype=dtype)]), [call["self"]])
 
 
 def test_random_results_are_judged_by_shape():

@@ -36,12 +36,15 @@ class Outcome:
 
     @property
     def failed(self):
-        return self not in (AGREES, UNTRACEABLE)
+        return self.kind not in ("agrees", "untraceable")
+
+    @property
+    def is_verdict(self):
+        """An untraceable call cannot be put in a graph, so that there is nothing to translate."""
+        return self.kind != "untraceable"
 
 
 AGREES = Outcome("agrees")
-#: PyTorch itself cannot put the call in a graph, so that there is nothing to translate.
-UNTRACEABLE = Outcome("untraceable")
 
 
 class _Untraceable(Exception):
@@ -106,11 +109,11 @@ class Runner:
                     if message := difference(call, results):
                         replayed = f", replayed as {call}" * (trials[0].mode == "dynamic")
                         return Outcome("wrong", message + replayed)
-        except _Untraceable:
-            return UNTRACEABLE
+        except _Untraceable as error:
+            return Outcome("untraceable", _one_line(error.__cause__)[:500])
         except Exception as error:
             kind = next((name for cls, name in _KINDS.items() if isinstance(error, cls)), "error")
-            return Outcome(kind, f"{type(error).__name__}: {' '.join(str(error).split())}")
+            return Outcome(kind, _one_line(error))
         return AGREES
 
     def _eager(self, calls, opset):
@@ -172,6 +175,30 @@ def can_be_exported(call):
     return bool(results) and all(isinstance(x, torch.Tensor) for x in results)
 
 
+def pytorch_can_trace(trial):
+    """Whether `torch.export` alone captures a call that we could not."""
+    if trial.mode == "eager":  # only PyTorch's own fake tensors were asked
+        return False
+    dynamic = trial.mode == "dynamic"
+    calls = [resizing.for_capture(trial.call) if dynamic else trial.call]
+    inputs = _inputs(calls)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            torch.export.export(Batch(calls), inputs, dynamic_shapes=_shapes(inputs, dynamic))
+    except Exception:
+        return False
+    return True
+
+
+def _one_line(error):
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"
+
+
+def _shapes(inputs, dynamic):
+    every_axis = tuple((torch.export.Dim.AUTO,) * x.ndim for x in inputs)
+    return (every_axis,) if dynamic and inputs else None
+
+
 def _inputs(calls):
     return tuple(x.clone() for call in calls for x in call.tensors)
 
@@ -187,10 +214,9 @@ def _slices(lengths):
 
 def _capture(calls, dynamic):
     inputs = _inputs(calls)
-    shapes = (tuple((torch.export.Dim.AUTO,) * x.ndim for x in inputs),)
     try:
         with capture.paused_collector():
-            return capture.capture(Batch(calls), inputs, {}, shapes if dynamic and inputs else None)
+            return capture.capture(Batch(calls), inputs, {}, _shapes(inputs, dynamic))
     except ExportError as error:
         raise _Untraceable from error
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,9 +35,8 @@ class Program(torch.onnx.ONNXProgram):
         names = [value.name for value in self.model.graph.inputs]
         return super().__call__(*self._binding.inputs(args, kwargs, names))
 
-    def save(self, destination: str | os.PathLike[str], **options: Any) -> None:
-        write = super().save
-        saving.atomically(destination, lambda path: write(path, **options))
+    def save(self, destination: saving.Destination, **options: Any) -> None:
+        saving.save(super().save, destination, **options)
 
     def optimize(self) -> None:
         """Does nothing: `export` has made the exact changes, and the stock ones are not exact."""

@@ -1,8 +1,10 @@
 """Files are written whole, or not at all."""
 
+import concurrent.futures
 import errno
 import io
 import os
+import shutil
 import signal
 
 import onnx
@@ -53,6 +55,16 @@ def test_a_file_object():
     onnx.checker.check_model(file.getvalue(), full_check=True)
 
 
+def test_a_program_saves_to_an_open_file_with_its_options():
+    program, whole, bare = export(nn.Linear(40, 40), X), io.BytesIO(), io.BytesIO()
+    program.save(whole)
+    program.save(bare, include_initializers=False)
+    counts = [len(onnx.load_from_string(f.getvalue()).graph.initializer) for f in (whole, bare)]
+    assert counts == [2, 0]
+    with pytest.raises(TypeError, match="needs a path"):
+        program.save(io.BytesIO(), external_data=True)
+
+
 def test_a_folder_that_does_not_exist_is_reported_before_any_work(tmp_path):
     def never_traced(x):
         raise AssertionError
@@ -79,15 +91,18 @@ def test_a_failure_while_writing_leaves_the_earlier_model(tmp_path, earlier, mon
     assert contents(tmp_path) == earlier
 
 
-def test_a_failure_between_the_two_files_leaves_the_earlier_model(tmp_path, earlier, monkeypatch):
+@pytest.mark.parametrize("name", ["model.onnx", "model.onnx.data"])
+def test_a_file_that_cannot_be_replaced_leaves_the_earlier_model(
+    tmp_path, earlier, monkeypatch, name
+):
     replace = os.replace
 
-    def refuse_the_model(source, destination):
-        if destination == tmp_path / "model.onnx":
+    def refuse(source, destination):
+        if destination == tmp_path / name:
             raise PermissionError(errno.EACCES, "Permission denied")
         replace(source, destination)
 
-    monkeypatch.setattr(os, "replace", refuse_the_model)
+    monkeypatch.setattr(os, "replace", refuse)
     with pytest.raises(OSError, match="Earlier files are unchanged"):
         export(nn.Linear(40, 40), X, tmp_path / "model.onnx")
     assert contents(tmp_path) == earlier
@@ -111,3 +126,83 @@ def test_ctrl_c_between_the_two_files_leaves_a_whole_model(tmp_path, earlier, mo
     finally:
         signal.signal(signal.SIGINT, previous)
     assert_holds(tmp_path / "model.onnx", model)
+
+
+@pytest.fixture(scope="module")
+def two():
+    """Models whose weights fit each other's graphs, each with its program."""
+    torch.manual_seed(0)
+    models = [nn.Sequential(nn.Linear(40, 40), last()) for last in (nn.ReLU, nn.Tanh)]
+    return [(model, export(model, X)) for model in models]
+
+
+@pytest.fixture(params=["small", "too large for one file"])
+def any_size(request, monkeypatch):
+    if request.param != "small":
+        monkeypatch.setattr("torch.onnx._internal.exporter._onnx_program._LARGE_MODEL_THRESHOLD", 0)
+    return request.param
+
+
+def which(path, two):
+    (actual,) = runtimes.resolve().load(path).run({"input": X})
+    (number,) = [
+        n for n, (model, _) in enumerate(two) if torch.allclose(actual, model(X), atol=1e-5)
+    ]
+    return number
+
+
+@pytest.mark.skipif(os.name != "posix", reason="links and modes")
+@pytest.mark.parametrize("name", ["real/model.onnx", "link.onnx"])
+def test_a_kill_at_any_step_leaves_a_whole_model(tmp_path, monkeypatch, two, any_size, name):
+    folder, states = tmp_path / "live", []
+    (folder / "real").mkdir(parents=True)
+    (folder / "link.onnx").symlink_to("real/model.onnx")
+    two[0][1].save(folder / name, external_data=True)
+    finished = {path.relative_to(folder) for path in folder.rglob("*")}
+
+    def and_photograph(step):
+        def run(*args, **kwargs):
+            step(*args, **kwargs)
+            states.append(shutil.copytree(folder, tmp_path / str(len(states)), symlinks=True))
+
+        return run
+
+    with monkeypatch.context() as patch:
+        for step in ("replace", "unlink"):
+            patch.setattr(os, step, and_photograph(getattr(os, step)))
+        two[1][1].save(folder / name, external_data=True)
+    assert which(states[-1] / name, two) == 1
+    for state in states:
+        assert which(state / name, two) == which(state / "real/model.onnx", two)
+        onnx.load(state / "real/model.onnx")
+        two[0][1].save(state / name, external_data=True)
+        assert which(state / name, two) == 0
+        assert {path.relative_to(state) for path in state.rglob("*")} == finished
+
+
+def test_two_savers_at_once_leave_one_model(tmp_path, two):
+    path = tmp_path / "model.onnx"
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        for _ in range(10):
+            list(pool.map(lambda pair: pair[1].save(path, external_data=True), two))
+            which(path, two)
+            assert set(contents(tmp_path)) == {"model.onnx", "model.onnx.data"}
+
+
+@pytest.mark.skipif(os.name != "posix", reason="links and modes")
+@pytest.mark.parametrize("target", ["v1.onnx", "real/v1.onnx"])
+def test_a_link_stays_one_and_loads_by_both_paths(tmp_path, two, any_size, target):
+    (tmp_path / "real").mkdir()
+    (link := tmp_path / "latest.onnx").symlink_to(target)
+    two[1][1].save(link, external_data=True)
+    assert link.is_symlink() and which(link, two) == which(tmp_path / target, two) == 1
+    if any_size == "small":
+        onnx.load(link)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="links and modes")
+def test_a_private_model_stays_private_with_its_new_weights(tmp_path, two):
+    (path := tmp_path / "model.onnx").touch(mode=0o600)
+    for _, program in two:
+        program.save(path, external_data=True)
+        assert [file.stat().st_mode & 0o777 for file in tmp_path.iterdir()] == [0o600] * 2

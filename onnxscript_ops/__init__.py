@@ -1,12 +1,17 @@
 """PyTorch to ONNX: what we export equals PyTorch, or we refuse and say why."""
 
+from typing import TYPE_CHECKING
+
 from onnxscript_ops import versions  # noqa: F401  # first, so that its message is the one seen
 from onnxscript_ops.errors import ExportError
 from onnxscript_ops.exporter.evaluation import evaluate
 from onnxscript_ops.exporter.pipeline import export
 from onnxscript_ops.exporter.table import translation_table
 from onnxscript_ops.registry import implements
-from onnxscript_ops.verify import Report, VerificationError, compare, verify
+from onnxscript_ops.verify import Report, VerificationError, compare
+
+if TYPE_CHECKING:  # at run time `verify` is the package, which can be called
+    from onnxscript_ops.verify import verify
 
 __all__ = [
     "ExportError",

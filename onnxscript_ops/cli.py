@@ -14,17 +14,13 @@ from typing import Any
 import onnxscript_ops
 from onnxscript_ops import registry, runtimes, targets
 from onnxscript_ops.errors import ExportError
+from onnxscript_ops.exporter import saving
 from onnxscript_ops.translation import walk
-from onnxscript_ops.verify import (
-    InputError,
-    Report,
-    VerificationError,
-    compare,
-    files,
-    saved,
-    verify,
-)
+from onnxscript_ops.verify import InputError, Report, VerificationError, compare, verify
 from onnxscript_ops.verify.errors import one_line
+from onnxscript_ops.verify.inputs import saved
+from onnxscript_ops.verify.onnx_graph import loading
+from onnxscript_ops.verify.reporting import writing
 
 AGREES, DIFFERS, COULD_NOT_RUN, INTERRUPTED = 0, 1, 2, 130
 _PROGRAM: dict[str, Any] = {
@@ -53,6 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _export(options: argparse.Namespace) -> int:
     _check_destinations([options.output], [options.program])
+    writing.check_not_among(f"{saving.destination_of(options.output)}.data", [options.program])
     axes: dict[str, dict[int, str]] = {}
     for name, axis, label in options.axis_name:
         axes.setdefault(name, {})[axis] = label
@@ -78,7 +75,7 @@ def _export(options: argparse.Namespace) -> int:
 
 
 def _verify(options: argparse.Namespace) -> int:
-    _check_reports(options, [options.program, options.model, options.inputs])
+    _check_reports(options, [options.program, options.inputs])
     if options.model and (options.opset or options.target != targets.DEFAULT_TARGET):
         raise InputError("--opset and --target are for exporting: leave them or the ONNX file out.")
     captured = saved.read_program(options.program)
@@ -94,7 +91,7 @@ def _verify(options: argparse.Namespace) -> int:
 
 
 def _compare(options: argparse.Namespace) -> int:
-    _check_reports(options, [options.model, options.inputs])
+    _check_reports(options, [options.inputs])
     report = compare(
         options.model,
         options.inputs,
@@ -128,7 +125,7 @@ def _deliver(report: Report, options: argparse.Namespace) -> int:
     if options.html:
         report.save_html(options.html)
     if options.json not in (None, "-"):
-        files.write_text(options.json, report.to_json() + "\n")
+        writing.write_text(options.json, report.to_json() + "\n")
     if options.reproducer and report.culprits:
         try:
             report.save_reproducer(options.reproducer, weights=options.weights)
@@ -140,24 +137,25 @@ def _deliver(report: Report, options: argparse.Namespace) -> int:
 
 def _check_reports(options: argparse.Namespace, sources: list[str | None]) -> None:
     json = None if options.json == "-" else options.json
+    if options.model and (json or options.html):
+        sources = [*sources, *map(str, loading.files_of(options.model))]
     _check_destinations([json, options.html], sources)
     if options.reproducer:
-        files.check_new_folder(pathlib.Path(options.reproducer))
+        writing.check_new_folder(pathlib.Path(options.reproducer))
     elif options.weights:
         raise InputError("--weights is for a reproducer: add --reproducer FOLDER.")
 
 
 def _check_destinations(destinations: list[str | None], sources: list[str | None]) -> None:
     """Before the long work, and so that no result replaces what it was made from."""
-    taken = [pathlib.Path(source).resolve() for source in sources if source]
+    taken = list(filter(None, sources))
     for name in filter(None, destinations):
         path = pathlib.Path(name).resolve()
-        if path in taken:
-            raise InputError(f"Cannot write {name}: the command uses that file for something else.")
+        writing.check_not_among(name, taken)
         if path.is_dir() or not path.parent.is_dir():
             reason = "it is a folder" if path.is_dir() else "its folder does not exist"
             raise InputError(f"Cannot write {name}: {reason}.")
-        taken.append(path)
+        taken.append(name)
 
 
 def _show(text: str) -> None:

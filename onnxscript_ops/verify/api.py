@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import pathlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,16 +11,20 @@ import onnx
 import torch
 
 from onnxscript_ops import runtimes
-from onnxscript_ops.verify import breakdown, feeds, files, provenance
+from onnxscript_ops.verify import breakdown
+from onnxscript_ops.verify.diagnosis import Diagnosis, Settings
 from onnxscript_ops.verify.difference import Tolerance
-from onnxscript_ops.verify.errors import InputError, VerificationError, one_line
-from onnxscript_ops.verify.graph import Graph
-from onnxscript_ops.verify.inquiry import Inquiry, Settings
-from onnxscript_ops.verify.pytorch import TorchReference
-from onnxscript_ops.verify.reference import RuntimeReference
-from onnxscript_ops.verify.replay import Replay
-from onnxscript_ops.verify.report import Report, Run
-from onnxscript_ops.verify.sizes import Resizer
+from onnxscript_ops.verify.errors import InputError, one_line
+from onnxscript_ops.verify.inputs import feeds
+from onnxscript_ops.verify.inputs.sizes import Resizer
+from onnxscript_ops.verify.onnx_graph import loading
+from onnxscript_ops.verify.onnx_graph.graph import Graph
+from onnxscript_ops.verify.references import provenance
+from onnxscript_ops.verify.references.pytorch import TorchReference
+from onnxscript_ops.verify.references.reference import RuntimeReference
+from onnxscript_ops.verify.references.replay import Replay
+from onnxscript_ops.verify.reporting.findings import Run
+from onnxscript_ops.verify.reporting.report import Report, VerificationError
 
 
 def verify(
@@ -64,18 +70,18 @@ def verify(
     if not args and not kwargs:
         args, kwargs = program.exported_program.example_inputs or ((), {})
     arguments = replay.flatten(args or (), kwargs or {})
-    with Inquiry(runtime, settings) as inquiry:
+    with Diagnosis(runtime, settings) as diagnosis:
         graph = Graph(program.model)
         reference = TorchReference(graph, replay, arguments)
-        inquiry.explain(reference, inquiry.run(reference))
+        diagnosis.explain(reference, diagnosis.run(reference))
         if other_sizes:
-            _try_other_sizes(inquiry, reference)
-        if not inquiry.report.ok and not provenance.describes(graph, replay.nodes):
-            inquiry.note(
+            _try_other_sizes(diagnosis, reference)
+        if not diagnosis.report.ok and not provenance.describes(graph, replay.nodes):
+            diagnosis.note(
                 "The model's nodes are not marked as coming from this program, "
                 "so a fault in the translation cannot be narrowed down."
             )
-        return inquiry.report
+        return diagnosis.report
 
 
 def verify_export(
@@ -92,7 +98,7 @@ def verify_export(
 
 
 def compare(
-    model: onnx.ModelProto | files.Path,
+    model: onnx.ModelProto | loading.Path,
     inputs: feeds.Inputs | None = None,
     *,
     runtime: str | runtimes.Runtime = "onnxruntime",
@@ -119,42 +125,46 @@ def compare(
     settings = Settings(Tolerance(rtol, atol), thorough, threads, timeout, progress)
     if inputs is not None and sizes:
         raise InputError("Sizes are for generated inputs: give either inputs or sizes.")
-    graph = Graph(files.own_copy(model))
+    graph = Graph(loading.own_copy(model))
     fed = (
         feeds.generate(graph, seed, sizes or {}) if inputs is None else feeds.checked(graph, inputs)
     )
     outputs = [name for name in graph.outputs if graph.is_tensor(name)]
     if not outputs:
         raise InputError("None of the model's outputs is a numeric tensor.")
-    with Inquiry(runtime, settings) as inquiry:
+    with Diagnosis(runtime, settings) as diagnosis:
+        if isinstance(model, str | os.PathLike):
+            diagnosis.report._sources |= loading.files_of(model)
+        if isinstance(inputs, str | os.PathLike):
+            diagnosis.report._sources.add(pathlib.Path(inputs).absolute())
         if left_out := [name for name in graph.outputs if name not in outputs]:
-            inquiry.note(f"Not compared, as they are not numeric tensors: {', '.join(left_out)}.")
-        baseline = inquiry.runtime if against is None else inquiry.start(against)
+            diagnosis.note(f"Not compared, as they are not numeric tensors: {', '.join(left_out)}.")
+        baseline = diagnosis.runtime if against is None else diagnosis.start(against)
         reference = RuntimeReference(graph, baseline, graph.cone(outputs), fed)
         try:
-            inquiry.explain(reference, inquiry.run(reference))
+            diagnosis.explain(reference, diagnosis.run(reference))
         except (runtimes.CrashError, runtimes.HangError) as failure:
-            breakdown.locate(reference, failure, settings, inquiry.report)
+            breakdown.locate(reference, failure, settings, diagnosis.report)
         except runtimes.RuntimeFailure as failure:
             drawn = inputs is None and isinstance(failure, runtimes.RunError)
             raise InputError(
                 f"The baseline, {baseline.platform}, cannot run the model"
                 f"{' on generated inputs, so give inputs or sizes' * drawn}: {one_line(failure)}."
             ) from None
-        return inquiry.report
+        return diagnosis.report
 
 
-def _try_other_sizes(inquiry: Inquiry, given: TorchReference) -> None:
+def _try_other_sizes(diagnosis: Diagnosis, given: TorchReference) -> None:
     resizer = Resizer(given.replay, given.arguments)
 
     def run(arguments: list[Any]) -> tuple[TorchReference, Run]:
         reference = TorchReference(given.graph, given.replay, arguments)
-        result = inquiry.run(reference)
+        result = diagnosis.run(reference)
         if not result.agrees:
             resizer.check_guards(arguments)
         return reference, result
 
     for reference, result in resizer.others(run):
-        inquiry.explain(reference, result)
+        diagnosis.explain(reference, result)
     if unvaried := resizer.unvaried():
-        inquiry.note(f"No other size was found that PyTorch runs for {', '.join(unvaried)}.")
+        diagnosis.note(f"No other size was found that PyTorch runs for {', '.join(unvaried)}.")

@@ -5,14 +5,15 @@ from __future__ import annotations
 import bisect
 
 from onnxscript_ops import runtimes
-from onnxscript_ops.verify.blame import Verdict
+from onnxscript_ops.verify.diagnosis import Settings, describe_inputs, make_culprit
 from onnxscript_ops.verify.difference import Difference
-from onnxscript_ops.verify.inquiry import Settings, describe_inputs, make_culprit
-from onnxscript_ops.verify.probe import Probe
-from onnxscript_ops.verify.provenance import Origin
-from onnxscript_ops.verify.reference import RuntimeReference
-from onnxscript_ops.verify.report import Report, Run
-from onnxscript_ops.verify.search import Fault
+from onnxscript_ops.verify.localization.blame import Verdict
+from onnxscript_ops.verify.localization.probe import Probe
+from onnxscript_ops.verify.localization.search import Fault
+from onnxscript_ops.verify.references.provenance import Origin
+from onnxscript_ops.verify.references.reference import RuntimeReference
+from onnxscript_ops.verify.reporting.findings import Run
+from onnxscript_ops.verify.reporting.report import Report
 
 
 def locate(

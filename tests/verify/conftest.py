@@ -1,7 +1,7 @@
 import pytest
 
 from onnxscript_ops import runtimes
-from onnxscript_ops.verify.blame import Witnesses
+from onnxscript_ops.verify.localization.blame import Witnesses
 
 
 @pytest.fixture(scope="session")

@@ -124,7 +124,7 @@ def with_wrong_fusion(*pattern):
 def breaking_environment(folder, op_type, statement):
     """A spec for a Python whose ONNX Runtime executes `statement` on running `op_type`."""
     if os.name != "posix":
-        pytest.skip("the stand-in for Python is a script with a #! line")
+        pytest.skip("the mock Python is a script with a #! line")
     python = folder / "python"
     python.write_text(f"""#!{sys.executable}
 import os, runpy, sys, time, onnxruntime

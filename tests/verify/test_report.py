@@ -134,3 +134,12 @@ def test_a_reproducer_overwrites_nothing(report, tmp_path):
     with pytest.raises(InputError, match="in the way"):
         report.save_reproducer(tmp_path)
     assert (tmp_path / "model.onnx").read_text() == "mine"
+
+
+def test_a_page_overwrites_neither_the_model_nor_its_weights(local, tmp_path):
+    onnxscript_ops.export(torch.nn.Linear(32, 32), sample(), tmp_path / "m.onnx")
+    report = compare(tmp_path / "m.onnx", runtime=local)
+    for name in ("m.onnx", "m.onnx.data"):
+        with pytest.raises(InputError, match="uses that file"):
+            report.save_html(tmp_path / name)
+    assert compare(tmp_path / "m.onnx", runtime=local).ok

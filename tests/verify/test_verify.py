@@ -1,5 +1,8 @@
 """`verify` on programs from both exporters, with faults planted in their graphs."""
 
+import inspect
+import pickle
+
 import onnx_ir as ir
 import pytest
 import torch
@@ -277,3 +280,12 @@ def test_progress_is_shown_on_request(local, capsys):
     assert capsys.readouterr().err == ""
     verify(program, runtime=local, progress=True)
     assert "whose fault" in capsys.readouterr().err
+
+
+def test_the_name_serves_as_a_package_and_as_a_function(local):
+    import onnxscript_ops.verify.api as api
+
+    assert onnxscript_ops.verify.api is api
+    assert inspect.signature(onnxscript_ops.verify) == inspect.signature(api.verify)
+    sent_to_a_worker = pickle.loads(pickle.dumps(onnxscript_ops.verify))
+    assert sent_to_a_worker(ours(Function(torch.sin)), runtime=local).ok

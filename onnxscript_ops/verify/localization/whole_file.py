@@ -6,11 +6,11 @@ Such a graph lacks the file's declared shapes and whatever no output needs, so t
 from __future__ import annotations
 
 from onnxscript_ops import runtimes
-from onnxscript_ops.verify.blame import Verdict
 from onnxscript_ops.verify.difference import Difference, describe, worst
-from onnxscript_ops.verify.probe import Outcome, Probe
-from onnxscript_ops.verify.provenance import Origin
-from onnxscript_ops.verify.search import Fault
+from onnxscript_ops.verify.localization.blame import Verdict
+from onnxscript_ops.verify.localization.probe import Outcome, Probe
+from onnxscript_ops.verify.localization.search import Fault
+from onnxscript_ops.verify.references.provenance import Origin
 
 
 def faults(probe: Probe, differences: list[Difference]) -> list[Fault]:

@@ -6,10 +6,10 @@ import re
 
 import torch
 
-from onnxscript_ops.verify import provenance
-from onnxscript_ops.verify.blame import Verdict
-from onnxscript_ops.verify.graph import all_nodes
-from onnxscript_ops.verify.instrument import float16_values
+from onnxscript_ops.verify.localization.blame import Verdict
+from onnxscript_ops.verify.onnx_graph.graph import all_nodes
+from onnxscript_ops.verify.onnx_graph.instrument import float16_values
+from onnxscript_ops.verify.references import provenance
 
 _PRODUCTS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
 
@@ -32,7 +32,9 @@ def advise(verdict: Verdict, symptom: str) -> str:
             "which centres the input first."
         )
     if on_cpu and symptom == "load" and not ours and "torch" in graph.proto.producer_name:
-        return "Export with onnxscript_ops.export, which goes round kernels that the runtime lacks."
+        return (
+            "Export with onnxscript_ops.export, which avoids kernels that the runtime lacks."
+        )
     dtypes = {verdict.probe.reference.values[name].dtype for name in verdict.piece.inputs}
     halves = float16_values(graph, verdict.piece) or torch.float16 in dtypes
     if platform.provider == "OpenVINO" and symptom == "values" and halves:

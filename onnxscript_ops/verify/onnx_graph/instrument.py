@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx
 from onnx.helper import make_node
 
-from onnxscript_ops.verify.graph import Graph, Piece, Values, local_name, value_info
+from onnxscript_ops.verify.onnx_graph.graph import Graph, Piece, Values, local_name, value_info
 
 NUDGE = "nudge/"
 

@@ -10,14 +10,14 @@ import torch
 from torch.fx import Node
 
 from onnxscript_ops.runtimes.tensors import TORCH_TYPES
-from onnxscript_ops.verify import provenance
 from onnxscript_ops.verify.difference import describe, jitter
 from onnxscript_ops.verify.errors import InputError, one_line
-from onnxscript_ops.verify.graph import Graph, Piece, Values
-from onnxscript_ops.verify.provenance import Link, Origin
-from onnxscript_ops.verify.reference import TRIALS, Reference
-from onnxscript_ops.verify.regions import results_of_region
-from onnxscript_ops.verify.replay import Hook, Replay, is_alias, map_tensors
+from onnxscript_ops.verify.onnx_graph.graph import Graph, Piece, Values
+from onnxscript_ops.verify.references import provenance
+from onnxscript_ops.verify.references.provenance import Link, Origin
+from onnxscript_ops.verify.references.reference import TRIALS, Reference
+from onnxscript_ops.verify.references.regions import results_of_region
+from onnxscript_ops.verify.references.replay import Hook, Replay, is_alias, map_tensors
 
 _SYMBOLIC = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 

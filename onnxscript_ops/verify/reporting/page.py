@@ -6,17 +6,15 @@ import importlib.resources
 import math
 import string
 from html import escape
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from onnxscript_ops.verify.report import Culprit, Point, Report, Run
+from onnxscript_ops.verify.reporting.findings import Culprit, Findings, Point, Run
 
 _WIDTH, _HEIGHT = 900, 300
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 884, 28, 256
 _LOWEST = -9  # the power of ten at the foot of the plot, where exact results lie too
 
 
-def render(report: Report) -> str:
+def render(report: Findings) -> str:
     template = importlib.resources.files(__package__).joinpath("templates/page.html")
     cards = [_card(f"{n}. ", c, f"culprit-{n}") for n, c in enumerate(report.culprits, 1)]
     if report.drift is not None:

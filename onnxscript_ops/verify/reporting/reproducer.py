@@ -8,7 +8,7 @@ import importlib.metadata
 import importlib.resources
 import json
 import pathlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import onnx
@@ -16,22 +16,26 @@ import torch
 
 from onnxscript_ops import runtimes
 from onnxscript_ops.runtimes.tensors import ONNX_TYPES, to_bytes
-from onnxscript_ops.verify import files
-from onnxscript_ops.verify.blame import Verdict
 from onnxscript_ops.verify.difference import measure
 from onnxscript_ops.verify.errors import InputError
-from onnxscript_ops.verify.graph import all_nodes, all_tensors, rename, subgraphs, value_info
-from onnxscript_ops.verify.instrument import instrument
-from onnxscript_ops.verify.standins import StandIns
-
-if TYPE_CHECKING:
-    from onnxscript_ops.verify.report import Culprit
+from onnxscript_ops.verify.localization.blame import Verdict
+from onnxscript_ops.verify.onnx_graph.graph import (
+    all_nodes,
+    all_tensors,
+    rename,
+    subgraphs,
+    value_info,
+)
+from onnxscript_ops.verify.onnx_graph.instrument import instrument
+from onnxscript_ops.verify.reporting import writing
+from onnxscript_ops.verify.reporting.findings import Culprit
+from onnxscript_ops.verify.reporting.random_weights import RandomWeights
 
 Tensors = dict[str, torch.Tensor]
 
 
 def write(culprit: Culprit, folder: pathlib.Path, weights: bool) -> pathlib.Path:
-    files.check_new_folder(folder)
+    writing.check_new_folder(folder)
     verdict = culprit._verdict
     assert verdict is not None
     probe, piece = verdict.probe, verdict.piece
@@ -42,11 +46,11 @@ def write(culprit: Culprit, folder: pathlib.Path, weights: bool) -> pathlib.Path
     else:
         model, feeds = probe.graph.model([piece], values), {n: values[n] for n in piece.inputs}
     expected = [values[name] for name in piece.outputs if name in values]  # none after a crash
-    stand_ins = None if weights else StandIns(verdict, model, feeds)
+    random_weights = None if weights else RandomWeights(verdict, model, feeds)
     onnx.external_data_helper.load_external_data_for_model(model, str(probe.graph.folder))
-    if stand_ins:
+    if random_weights:
         gives_results = culprit.error.gave_results
-        expected = _expected_anew(verdict, stand_ins, model, feeds) if gives_results else []
+        expected = _expected_anew(verdict, random_weights, model, feeds) if gives_results else []
         if not _disagrees(verdict, model, feeds, expected):
             raise _needs_weights("The fault does not show with random weights")
     _declare_outputs(model, verdict, expected)
@@ -56,7 +60,7 @@ def write(culprit: Culprit, folder: pathlib.Path, weights: bool) -> pathlib.Path
         "op": culprit.op,
         "blame": culprit.blame,
         "evidence": culprit.evidence,
-        "weights": "real" if weights else "random stand-ins" if stand_ins else "none",
+        "weights": "real" if weights else "random" if random_weights else "none",
         "platform": dataclasses.asdict(probe.runtime.platform),
         "provider_options": probe.runtime.options,
         "threads": probe.threads,
@@ -67,7 +71,7 @@ def write(culprit: Culprit, folder: pathlib.Path, weights: bool) -> pathlib.Path
             for name, t in outputs.items()
         },
     }
-    with files.staged(folder) as draft:
+    with writing.staged(folder) as draft:
         draft.mkdir()
         _save(draft, model, feeds, outputs, case)
     return folder
@@ -80,9 +84,9 @@ def _needs_weights(reason: str) -> InputError:
 
 
 def _expected_anew(
-    verdict: Verdict, stand_ins: StandIns, model: onnx.ModelProto, feeds: Tensors
+    verdict: Verdict, random_weights: RandomWeights, model: onnx.ModelProto, feeds: Tensors
 ) -> list[torch.Tensor]:
-    if (results := stand_ins.pytorch_results()) is not None:
+    if (results := random_weights.pytorch_results()) is not None:
         return results
     if verdict.witness is None:
         raise _needs_weights("The exporter has merged weights, which PyTorch cannot follow")

@@ -14,8 +14,8 @@ import torch
 from onnxscript_ops.runtimes.tensors import TORCH_TYPES
 from onnxscript_ops.verify.difference import describe
 from onnxscript_ops.verify.errors import InputError, one_line
-from onnxscript_ops.verify.files import Path
-from onnxscript_ops.verify.graph import Graph
+from onnxscript_ops.verify.onnx_graph.graph import Graph
+from onnxscript_ops.verify.onnx_graph.loading import Path
 
 Inputs = Mapping[str, Any] | Sequence[Any] | Path
 Sizes = Mapping[str, int | Sequence[int]]

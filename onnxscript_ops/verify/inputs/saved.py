@@ -13,12 +13,13 @@ import onnx_ir as ir
 import torch
 from torch.export import ExportedProgram
 
-from onnxscript_ops.verify import feeds, files
 from onnxscript_ops.verify.errors import InputError
-from onnxscript_ops.verify.replay import Replay
+from onnxscript_ops.verify.inputs import feeds
+from onnxscript_ops.verify.onnx_graph import loading
+from onnxscript_ops.verify.references.replay import Replay
 
 
-def read_program(path: files.Path) -> ExportedProgram:
+def read_program(path: loading.Path) -> ExportedProgram:
     """A .pt2 file can hold pickled code, which this runs, as torch.export.load does."""
     try:
         with open(path, "rb") as file, _quiet():
@@ -36,9 +37,9 @@ def read_program(path: files.Path) -> ExportedProgram:
         ) from error
 
 
-def pair(program: ExportedProgram, path: files.Path) -> torch.onnx.ONNXProgram:
+def pair(program: ExportedProgram, path: loading.Path) -> torch.onnx.ONNXProgram:
     """The ONNX file with the program that its nodes' notes refer to."""
-    model = ir.from_proto(files.read_model(path))
+    model = ir.from_proto(loading.read_model(path))
     if any("pkg.torch.onnx.fx_node" in node.metadata_props for node in model.graph):
         # The stock exporter names values after its own decomposition of the program.
         with _quiet(), contextlib.suppress(torch.onnx.OnnxExporterError):
@@ -50,7 +51,7 @@ def pair(program: ExportedProgram, path: files.Path) -> torch.onnx.ONNXProgram:
     return torch.onnx.ONNXProgram(model, program)
 
 
-def arguments(program: ExportedProgram, path: files.Path) -> tuple[Any, Any]:
+def arguments(program: ExportedProgram, path: loading.Path) -> tuple[Any, Any]:
     """(args, kwargs) with the tensors in a file, and the traced values for all else."""
     replay = Replay(program)
     traced = {node.name: node.meta.get("val") for node in replay.inputs}

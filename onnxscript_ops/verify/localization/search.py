@@ -14,11 +14,11 @@ from collections.abc import Iterator, Sequence
 
 import tqdm
 
-from onnxscript_ops.verify.attribution import origin_of_fault
 from onnxscript_ops.verify.difference import Difference, worst
-from onnxscript_ops.verify.graph import Piece
-from onnxscript_ops.verify.probe import Probe
-from onnxscript_ops.verify.provenance import Origin
+from onnxscript_ops.verify.localization.attribution import origin_of_fault
+from onnxscript_ops.verify.localization.probe import Probe
+from onnxscript_ops.verify.onnx_graph.graph import Piece
+from onnxscript_ops.verify.references.provenance import Origin
 
 # Operators with several right results: the signs of factors, the order of ties.
 _CHOOSING = re.compile(r"svd|eig|_qr|sort|topk|kthvalue|median|\.mode\.", re.IGNORECASE)

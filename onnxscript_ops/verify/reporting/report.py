@@ -12,113 +12,20 @@ import textwrap
 from collections.abc import Callable
 from typing import Any
 
-from onnxscript_ops.verify import files, page, reproducer
-from onnxscript_ops.verify.blame import Verdict
-from onnxscript_ops.verify.difference import Difference, worst
+from onnxscript_ops.verify.reporting import page, reproducer, writing
+from onnxscript_ops.verify.reporting.findings import Findings, Point, Run
 
-BLAME = {
-    "translation": "the translation",
-    "kernel": "the runtime's kernel",
-    "optimizer": "the runtime's graph optimizer",
-    "rounding": "rounding, which the model amplifies",
-}
 _SHOWN = 10  # culprits and outputs in the terminal
 
 
-@dataclasses.dataclass(frozen=True)
-class Node:
-    name: str
-    op_type: str
-
-    def __str__(self) -> str:
-        return f"{self.op_type} {self.name}".strip()
-
-
-@dataclasses.dataclass(frozen=True)
-class Culprit:
-    """An operator that is wrong although it was given the right inputs."""
-
-    op: str  # such as aten.avg_pool2d.default; the ONNX type where the file does not say
-    ops: tuple[str, ...]  # `op`, and those that it is fused with or only fails with
-    nodes: tuple[Node, ...]
-    module: str
-    source: str
-    fx_node: str
-    blame: str  # a key of BLAME
-    error: Difference
-    inputs: str  # the model's inputs, as dtype and shape
-    evidence: str
-    advice: str
-    _verdict: Verdict | None = dataclasses.field(default=None, repr=False, compare=False)
-
-    def facts(self) -> list[tuple[str, str]]:
-        nodes = ", ".join(map(str, self.nodes[:8]))
-        rows = [
-            ("blame", f"{BLAME[self.blame]}. {self.evidence}"),
-            ("error", self.error.detail),
-            ("module", self.module),
-            ("source", self.source),
-            ("with", ", ".join([op for op in self.ops if op != self.op][:8])),
-            ("nodes", nodes + (f" and {len(self.nodes) - 8} more" if len(self.nodes) > 8 else "")),
-            ("inputs", self.inputs),
-            ("advice", self.advice),
-        ]
-        return [row for row in rows if row[1]]
-
-
-@dataclasses.dataclass(frozen=True)
-class Run:
-    """The whole model, as it is deployed, on one set of inputs."""
-
-    inputs: str
-    outputs: dict[str, Difference]
-
-    @property
-    def error(self) -> Difference:
-        return worst(list(self.outputs.values()))
-
-    @property
-    def agrees(self) -> bool:
-        return self.error.agrees
-
-
-@dataclasses.dataclass(frozen=True)
-class Point:
-    """The relative error at one operator."""
-
-    op: str
-    module: str
-    own: float  # given the reference's inputs
-    accumulated: float | None  # given the runtime's own
-    culprit: int | None  # its position in `Report.culprits`
-
-
 @dataclasses.dataclass
-class Report:
-    runtime: str
-    reference: str
-    ok: bool = True
-    culprits: list[Culprit] = dataclasses.field(default_factory=list)
-    drift: Culprit | None = None  # where rounding grows most, if that is all that differs
-    runs: list[Run] = dataclasses.field(default_factory=list)
-    handed_back: list[str] = dataclasses.field(default_factory=list)  # nodes that ran on the CPU
-    notes: list[str] = dataclasses.field(default_factory=list)
-    trace: list[Point] = dataclasses.field(default_factory=list)  # once operators were checked
+class Report(Findings):
+    """The verdict of `verify` or `compare`. It is true if the model agrees."""
+
     _tracer: Callable[[], list[Point]] | None = dataclasses.field(
         default=None, repr=False, compare=False
     )
-
-    def __bool__(self) -> bool:
-        """So that `assert verify(...)` means what it says."""
-        return self.ok
-
-    @property
-    def headline(self) -> str:
-        if count := len(self.culprits):
-            return f"Differs: {count} fault{'s' * (count > 1)}"
-        if self.drift is not None:
-            return "Agrees up to rounding" if self.ok else "Differs, by rounding only"
-        return "Agrees" if self.ok else "Differs"
+    _sources: set[pathlib.Path] = dataclasses.field(default_factory=set, repr=False, compare=False)
 
     def __str__(self) -> str:
         lines = [f"{self.headline}. {self.runtime} against {self.reference}."]
@@ -143,21 +50,30 @@ class Report:
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """One page that needs no other file. Measures each operator first, if none was yet."""
+        writing.check_not_among(path, self._sources)
         if not self.trace and self._tracer is not None:
             self.trace = self._tracer()
-        files.write_text(path, page.render(self))
+        writing.write_text(path, page.render(self))
 
     def save_reproducer(
         self, folder: str | os.PathLike[str], *, culprit: int = 0, weights: bool = False
     ) -> pathlib.Path:
         """Write a bug report's attachment for one culprit into a new folder.
 
-        Random numbers stand in for the model's weights unless `weights` is set. Raises InputError
+        Random numbers replace the model's weights unless `weights` is set. Raises InputError
         if the fault needs the real ones.
         """
         if not 0 <= culprit < len(self.culprits):
             raise IndexError(f"There is no culprit {culprit}: the report has {len(self.culprits)}.")
         return reproducer.write(self.culprits[culprit], pathlib.Path(folder), weights)
+
+
+class VerificationError(RuntimeError):
+    """The exported model differs from PyTorch. `report` says where and why."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(str(report))
+        self.report = report
 
 
 def _outputs(run: Run) -> list[str]:

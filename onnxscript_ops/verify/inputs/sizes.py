@@ -9,7 +9,7 @@ import sympy
 import torch
 
 from onnxscript_ops.verify.errors import InputError
-from onnxscript_ops.verify.replay import Replay, map_tensors
+from onnxscript_ops.verify.references.replay import Replay, map_tensors
 
 T = TypeVar("T")
 Sizes = dict[sympy.Symbol, int]

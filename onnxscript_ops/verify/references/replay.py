@@ -11,9 +11,9 @@ import torch
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
-from onnxscript_ops.verify import regions
 from onnxscript_ops.verify.difference import describe
 from onnxscript_ops.verify.errors import InputError
+from onnxscript_ops.verify.references import regions
 
 Hook = Callable[[Node, Any], Any]
 _UNINITIALIZED = ("aten.empty", "aten.new_empty")

@@ -9,16 +9,16 @@ import onnx
 import torch
 
 from onnxscript_ops.runtimes.tensors import ONNX_TYPES, TORCH_TYPES, to_bytes
-from onnxscript_ops.verify.blame import Verdict
-from onnxscript_ops.verify.graph import all_nodes, all_tensors
-from onnxscript_ops.verify.pytorch import TorchReference
-from onnxscript_ops.verify.replay import map_tensors
+from onnxscript_ops.verify.localization.blame import Verdict
+from onnxscript_ops.verify.onnx_graph.graph import all_nodes, all_tensors
+from onnxscript_ops.verify.references.pytorch import TorchReference
+from onnxscript_ops.verify.references.replay import map_tensors
 
 _SETTINGS = {"Resize", "Upsample", "OneHot"}  # their further inputs are settings, though floats
 Layout = Callable[[torch.Tensor], torch.Tensor]
 
 
-class StandIns:
+class RandomWeights:
     """Replaces the weights in `model` and in `feeds`, where some arrive already reshaped."""
 
     def __init__(
@@ -38,10 +38,10 @@ class StandIns:
             if stored.data_type in TORCH_TYPES and name not in settings:
                 tensor = graph.constant(stored)
                 if self._is_weight(tensor):
-                    store(stored, self._stand_in(tensor))
+                    store(stored, self._replacement(tensor))
         for name, tensor in feeds.items():
             if name not in settings and not graph.cone([name]).inputs and self._is_weight(tensor):
-                feeds[name] = self._stand_in(tensor)
+                feeds[name] = self._replacement(tensor)
 
     def __len__(self) -> int:
         return len(self._drawn)
@@ -54,10 +54,10 @@ class StandIns:
         used = set()
 
         def swap(tensor: torch.Tensor) -> torch.Tensor:
-            for position, (real, stand_in) in enumerate(self._drawn):
+            for position, (real, replacement) in enumerate(self._drawn):
                 for layout in _layouts(real, tensor):
                     used.add(position)
-                    return layout(stand_in).contiguous()
+                    return layout(replacement).contiguous()
             return tensor
 
         calls = reference.calls(piece)
@@ -85,11 +85,11 @@ class StandIns:
         known = (w for w in self._learnt or () if isinstance(w, torch.Tensor))
         return any(next(_layouts(tensor, weight), None) for weight in known)
 
-    def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _replacement(self, tensor: torch.Tensor) -> torch.Tensor:
         """Like the tensor in mean and spread, to one digit, and positive if it is."""
-        for real, stand_in in self._drawn:
+        for real, replacement in self._drawn:
             for layout in _layouts(real, tensor):
-                return layout(stand_in)
+                return layout(replacement)
         values = tensor.double().nan_to_num(0, 0, 0)
         mean, spread = (float(f"{x:.0e}") for x in (values.mean(), values.std(correction=0)))
         noise = torch.randn(tensor.shape, generator=self._generator, dtype=torch.float64)

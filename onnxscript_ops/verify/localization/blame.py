@@ -12,11 +12,11 @@ import tqdm
 
 from onnxscript_ops import runtimes
 from onnxscript_ops.verify.difference import worst
-from onnxscript_ops.verify.graph import Piece
-from onnxscript_ops.verify.instrument import instrument
-from onnxscript_ops.verify.probe import Probe
-from onnxscript_ops.verify.reference import RuntimeReference
-from onnxscript_ops.verify.search import Fault, Search
+from onnxscript_ops.verify.localization.probe import Probe
+from onnxscript_ops.verify.localization.search import Fault, Search
+from onnxscript_ops.verify.onnx_graph.graph import Piece
+from onnxscript_ops.verify.onnx_graph.instrument import instrument
+from onnxscript_ops.verify.references.reference import RuntimeReference
 
 _WITNESS_SECONDS = 30  # onnx.reference pools an image in Python loops
 

@@ -10,11 +10,11 @@ import onnx
 import torch
 
 from onnxscript_ops import runtimes
-from onnxscript_ops.verify import provenance
 from onnxscript_ops.verify.difference import jitter
-from onnxscript_ops.verify.graph import Graph, Piece, Values, all_nodes
-from onnxscript_ops.verify.instrument import NUDGE, instrument
-from onnxscript_ops.verify.provenance import Origin
+from onnxscript_ops.verify.onnx_graph.graph import Graph, Piece, Values, all_nodes
+from onnxscript_ops.verify.onnx_graph.instrument import NUDGE, instrument
+from onnxscript_ops.verify.references import provenance
+from onnxscript_ops.verify.references.provenance import Origin
 
 TRIALS = 4
 _RANDOM = ("Bernoulli", "Multinomial", "Random")

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, cast
 import onnx
 import torch
 
-from onnxscript_ops.verify import regions
-from onnxscript_ops.verify.graph import Graph
+from onnxscript_ops.verify.onnx_graph.graph import Graph
+from onnxscript_ops.verify.references import regions
 
 _STOCK = "pkg.torch.onnx."
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')

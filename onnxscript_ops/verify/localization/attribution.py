@@ -6,9 +6,9 @@ import torch
 
 from onnxscript_ops import runtimes
 from onnxscript_ops.verify.difference import measure, measure_form, worst
-from onnxscript_ops.verify.graph import Piece, Values
-from onnxscript_ops.verify.probe import Probe
-from onnxscript_ops.verify.provenance import Origin
+from onnxscript_ops.verify.localization.probe import Probe
+from onnxscript_ops.verify.onnx_graph.graph import Piece, Values
+from onnxscript_ops.verify.references.provenance import Origin
 
 
 def origin_of_fault(probe: Probe, step: Piece) -> Origin:

@@ -12,7 +12,6 @@ import onnx
 import tqdm
 
 from onnxscript_ops import runtimes
-from onnxscript_ops.verify import advice, blame, whole_file
 from onnxscript_ops.verify.difference import (
     Difference,
     Tolerance,
@@ -21,12 +20,14 @@ from onnxscript_ops.verify.difference import (
     measure_form,
 )
 from onnxscript_ops.verify.errors import InputError, one_line
-from onnxscript_ops.verify.graph import Graph, Piece, Values
-from onnxscript_ops.verify.probe import Outcome, Probe
-from onnxscript_ops.verify.provenance import Origin
-from onnxscript_ops.verify.reference import Reference
-from onnxscript_ops.verify.report import Culprit, Node, Point, Report, Run
-from onnxscript_ops.verify.search import Fault, Search
+from onnxscript_ops.verify.localization import advice, blame, whole_file
+from onnxscript_ops.verify.localization.probe import Outcome, Probe
+from onnxscript_ops.verify.localization.search import Fault, Search
+from onnxscript_ops.verify.onnx_graph.graph import Graph, Piece, Values
+from onnxscript_ops.verify.references.provenance import Origin
+from onnxscript_ops.verify.references.reference import Reference
+from onnxscript_ops.verify.reporting.findings import Culprit, Node, Point, Run
+from onnxscript_ops.verify.reporting.report import Report
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Settings:
             raise InputError(f"timeout must be between 0 and 1e6 seconds, not {self.timeout}.")
 
 
-class Inquiry(contextlib.ExitStack):
+class Diagnosis(contextlib.ExitStack):
     """On leaving it, the processes that it started end."""
 
     def __init__(self, runtime: str | runtimes.Runtime, settings: Settings) -> None:

@@ -11,8 +11,8 @@ import torch
 
 from onnxscript_ops import runtimes
 from onnxscript_ops.verify.difference import Difference, Tolerance, measure, measure_form, worst
-from onnxscript_ops.verify.graph import Piece, Values
-from onnxscript_ops.verify.reference import Reference
+from onnxscript_ops.verify.onnx_graph.graph import Piece, Values
+from onnxscript_ops.verify.references.reference import Reference
 
 Outcome = list[torch.Tensor] | runtimes.RuntimeFailure
 # The order of a long sum is the kernel's choice, so its last bit is never promised.

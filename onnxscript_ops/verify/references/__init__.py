@@ -1,0 +1,1 @@
+"""The sides that are taken to be right: the model, its captured program, or another runtime."""

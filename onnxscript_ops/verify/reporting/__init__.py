@@ -1,0 +1,1 @@
+"""The findings, and their forms: text, JSON, a page and a reproducer."""

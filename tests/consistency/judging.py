@@ -14,6 +14,8 @@ TOLERANCE = {
 }
 #: Where PyTorch's own result is further from float64's than that, ours may be this much further.
 NOISE_MARGIN = 2
+#: What is left of terms that cancel, relative to the inputs: in float64, and in float32.
+RESIDUE_IN_DOUBLE, RESIDUE = 1e-12, 5e-7
 
 
 def difference(call, results):
@@ -34,6 +36,7 @@ def difference(call, results):
         wrong = _error(ours, theirs) > _tolerance(theirs)
         if wrong.any() and (precise := _in_double(call)) is not None:
             wrong &= ~_as_close(ours, theirs, precise[number])
+            wrong &= ~_both_cancel(call, ours, precise[number])
         if wrong.any():
             return (
                 f"result {number}: {int(wrong.sum())} of {wrong.numel()} differ, first "
@@ -81,6 +84,20 @@ def _as_close(ours, theirs, precise):
     precise = precise.to(theirs.dtype)
     noise = 0.0 if _is_exact(theirs) else _error(theirs, precise).nan_to_num(0, 0).max().item()
     return _error(ours, precise) <= max(_tolerance(theirs), NOISE_MARGIN * noise)
+
+
+def _both_cancel(call, ours, precise):
+    """Where the result is zero but for rounding, and so has no size to measure an error by."""
+    sizes = [x.abs().nan_to_num(0, 0).max().item() for x in _double_inputs(call)]
+    scale = min(1.0, max(sizes, default=0.0))
+    if _is_exact(ours) or precise.shape != ours.shape:
+        return torch.zeros_like(ours, dtype=torch.bool)
+    residue = RESIDUE_IN_DOUBLE if ours.dtype == precise.dtype else RESIDUE
+    return (precise.abs() < RESIDUE_IN_DOUBLE * scale) & (_double(ours).abs() < residue * scale)
+
+
+def _double_inputs(call):
+    return [_double(x) for x in call.tensors if x.numel() and not _is_exact(x)]
 
 
 def _double(x):

@@ -369,6 +369,12 @@ def test_a_small_result_is_held_as_tightly_as_a_large_one(dtype, size):
     assert difference(call.with_tensors([torch.zeros(3, dtype=dtype)]), [call["self"]])
 
 
+@pytest.mark.parametrize(("size", "wrong"), [(1.0, False), (1e-6, True)])
+def test_terms_that_cancel_may_leave_a_residue_of_their_own_size(size, wrong):
+    call = Call(aten.sum.default, [torch.tensor([size, -size])], {})
+    assert bool(difference(call, [torch.tensor(1e-7)])) is wrong
+
+
 def test_random_results_are_judged_by_shape():
     call = Call(aten.rand_like.default, [torch.ones(3)], {})
     assert not difference(call, [torch.zeros(3)])

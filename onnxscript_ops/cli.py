@@ -272,7 +272,8 @@ def _add_checking(parser: argparse.ArgumentParser) -> None:
     add(
         "--runtime",
         default="onnxruntime",
-        help="onnxruntime[:PROVIDER][@ENVIRONMENT], web[@FOLDER] or reference",
+        help="onnxruntime[:PROVIDER][@ENVIRONMENT], openvino[:DEVICE][@ENVIRONMENT], "
+        "web[@FOLDER] or reference",
     )
     add("--rtol", type=float, help="default: by dtype")
     add("--atol", type=float, help="default: rtol times the tensor's typical magnitude")

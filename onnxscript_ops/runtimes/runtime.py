@@ -19,7 +19,7 @@ from onnxscript_ops.runtimes.tensors import ONNX_TYPES, TORCH_TYPES, from_bytes,
 from onnxscript_ops.runtimes.worker import Message
 
 Model = onnx.ModelProto | bytes | str | os.PathLike[str]
-_PRODUCTS = {"web": "onnxruntime-web", "reference": "onnx.reference"}
+_PRODUCTS = {"web": "onnxruntime-web", "openvino": "OpenVINO", "reference": "onnx.reference"}
 _CPU_ALIASES = {"amd64": "x86_64", "aarch64": "arm64"}
 
 
@@ -29,7 +29,7 @@ class Platform:
 
     os: str  # linux, darwin, windows
     cpu: str  # x86_64, arm64
-    runtime: str  # onnxruntime, web, reference
+    runtime: str  # onnxruntime, openvino, web, reference
     version: str
     provider: str  # CPU, CUDA, OpenVINO, WASM, ...
 

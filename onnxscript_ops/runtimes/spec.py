@@ -19,6 +19,7 @@ def resolve(spec: str = "onnxruntime", *, isolate: bool = False, timeout: float 
         onnxruntime                          the CPU provider, in this process
         onnxruntime:CUDA,device_id=1         another provider, with its options
         onnxruntime:OpenVINO@.venv-openvino  in another environment (a folder, or its Python)
+        openvino:GPU                         OpenVINO itself, on a device; by default the CPU
         web@frontend                         onnxruntime-web under Node, installed in that folder
         reference                            onnx.reference
 
@@ -28,12 +29,12 @@ def resolve(spec: str = "onnxruntime", *, isolate: bool = False, timeout: float 
     head, _, place = spec.partition("@")
     name, _, details = head.partition(":")
     provider, *settings = details.split(",")
-    if name not in ("onnxruntime", "web", "reference"):
+    if name not in ("onnxruntime", "openvino", "web", "reference"):
         raise UnavailableError(
             f"Unknown runtime {spec!r}: use onnxruntime[:PROVIDER][@ENVIRONMENT], "
-            "web[@FOLDER] or reference."
+            "openvino[:DEVICE][@ENVIRONMENT], web[@FOLDER] or reference."
         )
-    if details and name != "onnxruntime":
+    if details and name in ("web", "reference"):
         raise UnavailableError(f"Runtime {name} has no providers: leave out ':{details}'.")
     if not all("=" in setting for setting in settings):
         raise UnavailableError(f"Provider options in {spec!r} must be written OPTION=VALUE.")

@@ -1,4 +1,4 @@
-"""The far side of a runtime: ONNX Runtime or onnx.reference, answering requests.
+"""The far side of a runtime: ONNX Runtime, OpenVINO or onnx.reference, answering requests.
 
 Another environment's Python runs this file as a script, so it needs only numpy and the runtime,
 and imports nothing of this package. `worker.mjs` speaks the same protocol.
@@ -10,6 +10,7 @@ whose sizes it lists. A tensor is `{"type": <ONNX element type>, "shape": [...]}
 from __future__ import annotations
 
 import ctypes
+import functools
 import json
 import os
 import struct
@@ -137,6 +138,62 @@ class OnnxRuntime:
         return bytearray((ctypes.c_char * size).from_address(value.data_ptr()))
 
 
+class OpenVino:
+    """One device of OpenVINO itself. Its graph optimizer cannot be switched off."""
+
+    # Its names for ONNX's element types.
+    TYPES = {
+        1: "f32", 2: "u8", 3: "i8", 4: "u16", 5: "i16", 6: "i32", 7: "i64", 9: "boolean", 10: "f16",
+        11: "f64", 12: "u32", 13: "u64", 16: "bf16", 17: "f8e4m3", 19: "f8e5m2",
+    }  # fmt: skip
+
+    def __init__(self, provider: str, options: dict[str, str]) -> None:
+        import openvino
+
+        self.ov, self.core, self.provider = openvino, openvino.Core(), provider.upper()
+        self.version = openvino.__version__.partition("-")[0]
+        devices = self.core.available_devices
+        if not any(self.provider in (name, name.partition(".")[0]) for name in devices):
+            raise LookupError(
+                f"OpenVINO {self.version} has no device {provider}, only {', '.join(devices)}"
+            )
+        # Left alone, it computes float32 in a narrower type wherever the processor has one.
+        self.options = {"INFERENCE_PRECISION_HINT": "f32", **options}
+
+    def load(self, model: str | bytes, request: dict[str, Any]) -> Any:
+        # On one thread it swallows the errors of a dynamic graph, and returns stale results.
+        threads = {"INFERENCE_NUM_THREADS": max(2, request["threads"])}
+        options = (threads if self.provider == "CPU" else {}) | self.options
+        read = self.core.read_model(model)
+        session = functools.cache(lambda: self.core.compile_model(read, self.provider, options))
+        session()
+        return session
+
+    def run(self, session: Any, tensors: list[dict[str, Any]], blobs: list[Any]) -> Message:
+        try:
+            return self._infer(session(), tensors, blobs)
+        except RuntimeError:
+            session.cache_clear()  # after an error, a compiled model gives results of wrong shapes
+            raise
+
+    def _infer(self, compiled: Any, tensors: list[dict[str, Any]], blobs: list[Any]) -> Message:
+        call = compiled.create_infer_request()
+        given = {tensor["name"]: (tensor, blob) for tensor, blob in zip(tensors, blobs)}
+        for port in compiled.inputs:  # it has the names of all the values that are equal to it
+            if not (names := port.get_names() & given.keys()):
+                raise LookupError(f"input {port.get_any_name()} is missing")
+            tensor, blob = given[names.pop()]
+            dtype = getattr(self.ov.Type, self.TYPES[tensor["type"]])
+            value = self.ov.Tensor(dtype, tensor["shape"])
+            value.data.reshape(-1).view(np.uint8)[:] = np.frombuffer(blob, np.uint8)
+            call.set_tensor(port, value)
+        call.infer()
+        codes = {getattr(self.ov.Type, name): code for code, name in self.TYPES.items()}
+        values = call.output_tensors
+        outputs = [{"type": codes[v.element_type], "shape": list(v.shape)} for v in values]
+        return {"tensors": outputs}, [bytearray(value.data.tobytes()) for value in values]
+
+
 class Reference:
     """The evaluator that comes with `onnx`. It has no optimizer."""
 
@@ -183,8 +240,8 @@ class Server:
             return {"error": " ".join(str(error).split()) or type(error).__name__}, []
 
     def start(self, request: dict[str, Any], blobs: list[Any]) -> Message:
-        engine = {"onnxruntime": OnnxRuntime, "reference": Reference}[request["runtime"]]
-        self.engine = engine(request["provider"], request["options"])
+        engines = {"onnxruntime": OnnxRuntime, "openvino": OpenVino, "reference": Reference}
+        self.engine = engines[request["runtime"]](request["provider"], request["options"])
         provider = self.engine.provider.removesuffix("ExecutionProvider")
         return {"version": self.engine.version, "provider": provider}, []
 

@@ -32,9 +32,7 @@ def advise(verdict: Verdict, symptom: str) -> str:
             "which centres the input first."
         )
     if on_cpu and symptom == "load" and not ours and "torch" in graph.proto.producer_name:
-        return (
-            "Export with onnxscript_ops.export, which avoids kernels that the runtime lacks."
-        )
+        return "Export with onnxscript_ops.export, which avoids kernels that the runtime lacks."
     dtypes = {verdict.probe.reference.values[name].dtype for name in verdict.piece.inputs}
     halves = float16_values(graph, verdict.piece) or torch.float16 in dtypes
     if platform.provider == "OpenVINO" and symptom == "values" and halves:

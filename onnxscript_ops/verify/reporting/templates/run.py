@@ -54,6 +54,30 @@ def run_onnxruntime(inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
     return [to_array(value) for value in session.run_with_ort_values(None, feeds)]
 
 
+def run_openvino(inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+    import openvino as ov
+
+    print("OpenVINO", ov.__version__, "here; reported on", CASE["platform"]["version"])
+    options = {"INFERENCE_PRECISION_HINT": "f32", **CASE["provider_options"]}
+    model = ov.Core().compile_model(HERE / "model.onnx", CASE["platform"]["provider"], options)
+    call = model.create_infer_request()
+    for port in model.inputs:
+        name = (port.get_names() & inputs.keys()).pop()
+        array, tensor = inputs[name], ov.Tensor(port.get_element_type(), inputs[name].shape)
+        if CASE["inputs"][name]["type"] == BFLOAT16:
+            array = np.array(array.view(np.uint32) >> 16, np.uint16)
+        tensor.data.reshape(-1).view(np.uint8)[:] = np.frombuffer(array.tobytes(), np.uint8)
+        call.set_tensor(port, tensor)
+    call.infer()
+
+    def to_array(tensor: Any) -> np.ndarray:
+        if tensor.element_type == ov.Type.bf16:
+            return (tensor.data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+        return tensor.data.copy()
+
+    return [to_array(tensor) for tensor in call.output_tensors]
+
+
 def run_reference(inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
     import onnx.reference
 
@@ -78,7 +102,8 @@ def complaint(actual: np.ndarray, expected: np.ndarray, rtol: float, atol: float
 
 
 def main() -> int:
-    run = run_reference if CASE["platform"]["runtime"] == "reference" else run_onnxruntime
+    others = {"openvino": run_openvino, "reference": run_reference}
+    run = others.get(CASE["platform"]["runtime"], run_onnxruntime)
     results = run(dict(np.load(HERE / "inputs.npz")))
     expected = np.load(HERE / "expected.npz")
     status = 0

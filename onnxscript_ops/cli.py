@@ -15,7 +15,7 @@ import onnxscript_ops
 from onnxscript_ops import registry, runtimes, targets
 from onnxscript_ops.errors import ExportError
 from onnxscript_ops.exporter import saving
-from onnxscript_ops.translation import walk
+from onnxscript_ops.exporter.support import unsupported
 from onnxscript_ops.verify import InputError, Report, VerificationError, compare, verify
 from onnxscript_ops.verify.errors import one_line
 from onnxscript_ops.verify.inputs import saved
@@ -110,7 +110,7 @@ def _ops(options: argparse.Namespace) -> int:
         others = "Others are served by PyTorch's decompositions; `ops model.pt2` checks a model."
         print(f"{len(names)} overloads have a translation. {others}", file=sys.stderr)
         return AGREES
-    refused = walk.unsupported(saved.read_program(options.program), options.opset, options.target)
+    refused = unsupported(saved.read_program(options.program), options.opset, options.target)
     _show("\n".join(map(str, refused)) or f"Every operator in {options.program} is supported.")
     return DIFFERS if refused else AGREES
 

@@ -48,3 +48,9 @@ class ExportError(torch.onnx.OnnxExporterError):
     def __init__(self, message: str, unsupported: Sequence[Unsupported] = ()) -> None:
         super().__init__("\n  ".join([message, *map(str, unsupported)]))
         self.unsupported = list(unsupported)
+
+    @classmethod
+    def listing(cls, unsupported: Sequence[Unsupported]) -> ExportError:
+        count = len({entry.op for entry in unsupported})
+        headline = f"{count} operator{'s' * (count > 1)} cannot be exported faithfully:"
+        return cls(headline, unsupported)

@@ -9,7 +9,8 @@ import torch
 
 from onnxscript_ops import runtimes, targets, torch_adapter
 from onnxscript_ops.exporter import checking, naming
-from onnxscript_ops.lowering import clean_up
+from onnxscript_ops.graph.builder import Builder
+from onnxscript_ops.lowering import lower
 from onnxscript_ops.origin import UNKNOWN_SOURCE
 from onnxscript_ops.registry.calls import leaves, map_leaves
 from onnxscript_ops.registry.declarations import overload_of
@@ -60,7 +61,8 @@ def single_call(
 ) -> tuple[ir.Model, dict[str, torch.Tensor], Any]:
     """The graph of one call, with every tensor an input; its feeds; and PyTorch's fake result."""
     # Without clean-up, a call on constants alone is translated too, and not left to PyTorch.
-    builder, mode = walk.new_builder(opset, target, optimize=False), torch_adapter.new_fake_mode()
+    runtime, mode = targets.find(target), torch_adapter.new_fake_mode()
+    builder = Builder(targets.checked_opset(runtime, opset), optimize=False)
     translator, feeds = Translator(builder, mode), {}
     inputs: list[ir.Value] = []
 
@@ -91,7 +93,7 @@ def single_call(
         walk.raise_refusals(translator)
         wanted = [slot for slot, like in zip(leaves(results), leaves(fake)) if like is not None]
         model = walk.assemble(builder, inputs, [("output", slot) for slot in wanted])
-    clean_up(model, builder)
+    lower(model.graph, builder, runtime)
     naming.name_everything(model.graph)
     checking.check(model)
     return model, feeds, fake

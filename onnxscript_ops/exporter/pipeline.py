@@ -18,8 +18,8 @@ from onnxscript_ops.errors import ExportError
 from onnxscript_ops.exporter import checking, old_scripts, saving, signature
 from onnxscript_ops.exporter.program import Program
 from onnxscript_ops.exporter.progress import stage
-from onnxscript_ops.graph.builder import EXCLUSIVE
-from onnxscript_ops.lowering import clean_up
+from onnxscript_ops.graph.builder import EXCLUSIVE, Builder
+from onnxscript_ops.lowering import listing_all_refusals, lower
 from onnxscript_ops.registry.declarations import overload_of
 from onnxscript_ops.translation import walk
 
@@ -55,15 +55,17 @@ def export(
     autograd_inlining: bool = True,
     target: str = targets.DEFAULT_TARGET,
     metadata: bool = True,
+    assume_finite: bool = False,
 ) -> torch.onnx.ONNXProgram:
     """Export a model to an ONNX graph that gives PyTorch's results, or raise ExportError.
 
-    The arguments are those of `torch.onnx.export`, and two more:
+    The arguments are those of `torch.onnx.export`, and these:
 
     Args:
         target: The runtime that the graph is for. "onnxruntime" works round what its CPU provider
             lacks or gets wrong; "onnx" writes whatever the standard allows.
         metadata: Whether each node says which operator, module and source line it comes from.
+        assume_finite: Write no guard against NaN, infinity or a fully masked row of attention.
     """
     if not dynamo:
         return old_scripts.with_old_defaults(export, dict(locals()))
@@ -78,7 +80,12 @@ def export(
         autograd_inlining=not autograd_inlining and "torch.export always inlines",
         dynamic_axes=dynamic_axes and dynamic_shapes and "give it or dynamic_shapes, not both",
     )
-    builder = walk.new_builder(opset_version, target, optimize and do_constant_folding)
+    runtime = targets.find(target)
+    builder = Builder(
+        targets.checked_opset(runtime, opset_version),
+        optimize=optimize and do_constant_folding,
+        assume_finite=assume_finite,
+    )
     table = {overload_of(op): function for op, function in (custom_translation_table or {}).items()}
     if f is not None and not hasattr(f, "write"):
         saving.destination_of(f)
@@ -101,7 +108,10 @@ def export(
         if dump_exported_program:
             Path(artifacts_dir).mkdir(parents=True, exist_ok=True)
             torch.export.save(captured, Path(artifacts_dir, "onnx_export.pt2"))
-        with stage("translating", verbose, len(captured.graph.nodes)) as step:
+        with (
+            stage("translating", verbose, len(captured.graph.nodes)) as step,
+            listing_all_refusals(builder, runtime),
+        ):
             translated = walk.translate(
                 captured, builder, table, just_captured=captured is not model, on_node=step
             )
@@ -110,11 +120,10 @@ def export(
             {d: v for d, v in (custom_opsets or {}).items() if d in builder.domains}
         )
         with stage("cleaning up", verbose):
-            rearranged = clean_up(
-                translated.model,
-                builder,
-                weights_are_fixed=export_params and not keep_initializers_as_inputs,
-            )
+            fixed = export_params and not keep_initializers_as_inputs
+            rearranged = lower(graph, builder, runtime, weights_are_fixed=fixed).rearranged
+            if assume_finite:
+                translated.model.metadata_props["assume_finite"] = "true"
             edges.name(graph, captured)
             checking.check(translated.model)
     if translated.written:

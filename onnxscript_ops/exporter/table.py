@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -15,29 +16,34 @@ from onnxscript_ops.graph import Tensor, reshape
 from onnxscript_ops.graph import op as onnx_op
 from onnxscript_ops.graph.builder import Builder
 from onnxscript_ops.graph.schemas import Request
+from onnxscript_ops.lowering import Lowering, Target, lower
 from onnxscript_ops.lowering.dead_code import remove_dead_nodes
+from onnxscript_ops.lowering.legalization import legalize, spell_for_opset
+from onnxscript_ops.lowering.rewriting import rewrite
 from onnxscript_ops.registry.calls import leaves
 from onnxscript_ops.registry.declarations import declarations
-from onnxscript_ops.targets.lowering import Target
 from onnxscript_ops.translation import walk
 from onnxscript_ops.translation.conformance import arriving, conform, leaving
 from onnxscript_ops.translation.slots import Slot, values
 from onnxscript_ops.translation.translator import Translator, arguments_of, needed
 
 _LAYOUT_QUERIES = (torch.ops.aten.sym_storage_offset.default, torch.ops.aten.sym_stride.int)
+_NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 
 
-class _BeforeStockOptimizer(Target):
-    """The stock optimizer deletes `x + 1e-8` and `x * 1.00001`, if the constant has rank 0."""
+def _hide_from_stock_optimizer(lowering: Lowering) -> None:
+    """It deletes `x + 1e-8` and `x * 1.00001`, if the constant has rank 0."""
+    builder = lowering.builder
 
-    def lower(self, builder: Builder, request: Request) -> list[Tensor]:
-        neutral = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}.get(request.op_type)
-        operands = [x for x in request.inputs if x is not None]
+    def with_vectors(node: ir.Node, request: Request) -> Tensor | None:
+        neutral, operands = _NEUTRAL.get(node.op_type), builder.operands(node)
         if neutral is None or not any(_is_nearly(x.literal, neutral) for x in operands):
-            return super().lower(builder, request)
+            return None
         vectors = [x if x.literal is None else reshape(x, [1]) for x in operands]
-        (result,) = super().lower(builder, Request(request.op_type, vectors, {}))
-        return [result if any(x.ndim for x in operands) else reshape(result, [])]
+        result = builder.emit(node.op_type, *vectors, tolerant=True)
+        return result if any(x.ndim for x in operands) else reshape(result, [])
+
+    rewrite(lowering.graph, builder, with_vectors)
 
 
 def _is_nearly(number: float | None, neutral: int) -> bool:
@@ -50,22 +56,24 @@ def translation_table(*, target: str = targets.DEFAULT_TARGET) -> dict[Any, Call
     It covers every operator that the stock exporter translates, so that none falls back to torchlib
     unnoticed. Complex inputs are the exception: the stock exporter shows them to no table.
     """
-    targets.find(target)
+    runtime = targets.find(target)
+    passes = [step for step in runtime.passes if step is not spell_for_opset]
+    passes += [_hide_from_stock_optimizer, legalize, remove_dead_nodes, spell_for_opset]
+    runtime = dataclasses.replace(runtime, passes=tuple(passes))
     ours = [op for op, is_complex in declarations() if not is_complex]
-    return {op: _entry(op, target) for op in (*ours, *torch_adapter.stock_operators())}
+    return {op: _entry(op, runtime) for op in (*ours, *torch_adapter.stock_operators())}
 
 
-def _entry(op: Any, target: str) -> Callable[..., Any]:
+def _entry(op: Any, target: Target) -> Callable[..., Any]:
     def translate(*args, **kwargs):  # type: ignore[no-untyped-def]  # the stock exporter reads these
         return _translate(torch_adapter.stock_node(op), (args, kwargs), target)
 
     return translate
 
 
-def _translate(node: torch.fx.Node, stock_arguments: Any, target: str) -> Any:
+def _translate(node: torch.fx.Node, stock_arguments: Any, target: Target) -> Any:
     recorder: Any = onnxscript.evaluator.default()
-    builder = walk.new_builder(recorder.opset.version, target)
-    builder.target = _BeforeStockOptimizer(**vars(builder.target))
+    builder = Builder(targets.checked_opset(target, recorder.opset.version))
     translator = Translator(builder, torch_adapter.fake_mode_of(node.graph))
     slots: dict[torch.fx.Node, Slot] = {}
     borrowed: dict[ir.Value, ir.Value] = {}
@@ -84,7 +92,10 @@ def _translate(node: torch.fx.Node, stock_arguments: Any, target: str) -> Any:
             results = values(translator.attempt(node.target, args, kwargs, fake))
         walk.raise_refusals(translator)
         outputs = _own_values([] if fake is None else list(leaves(results)), list(leaves(fake)))
-    recorder.nodes.extend(_handed_over(builder, borrowed, outputs, node.name))
+    graph = ir.Graph([], outputs, nodes=builder.nodes)
+    lower(graph, builder, target)
+    outputs = list(graph.outputs)
+    recorder.nodes.extend(_handed_over(graph, builder, borrowed, node.name))
     return outputs if fake is None or isinstance(fake, list | tuple) else outputs[0]
 
 
@@ -109,11 +120,9 @@ def _own_values(results: list[Any], fakes: list[Any]) -> list[ir.Value]:
 
 
 def _handed_over(
-    builder: Builder, borrowed: dict[ir.Value, ir.Value], outputs: list[ir.Value], stem: str
+    graph: ir.Graph, builder: Builder, borrowed: dict[ir.Value, ir.Value], stem: str
 ) -> list[ir.Node]:
     """The nodes that the outputs need, free of any graph, with constants as nodes too."""
-    graph = ir.Graph([], outputs, nodes=builder.nodes)
-    remove_dead_nodes(graph)
     names, nodes = Names(), []
     for value in stored_values(graph.all_nodes()):
         attribute = ir.AttrTensor("value", value.const_value)  # type: ignore[arg-type]

@@ -10,10 +10,11 @@ from onnxscript_ops.graph.complex import (
     partwise,
     real_part,
 )
-from onnxscript_ops.graph.context import opset
+from onnxscript_ops.graph.composites import composite
+from onnxscript_ops.graph.context import assumes_finite, opset
 from onnxscript_ops.graph.control import cond, loop
 from onnxscript_ops.graph.dtypes import FLOATS, HALVES, INTEGERS, extremes, wide
-from onnxscript_ops.graph.operators import kernel, native, op
+from onnxscript_ops.graph.operators import op
 from onnxscript_ops.graph.reductions import (
     Axes,
     reduce_all,
@@ -23,6 +24,7 @@ from onnxscript_ops.graph.reductions import (
     reduce_min,
     reduce_prod,
     reduce_sum,
+    rough_sum,
 )
 from onnxscript_ops.graph.shapes import (
     axes_of,

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import itertools
-import operator
 import threading
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import onnx_ir as ir
 import onnxscript.evaluator
@@ -17,7 +17,7 @@ import torch
 
 from onnxscript_ops.graph import context, dtypes, size_nodes
 from onnxscript_ops.graph.inference import infer
-from onnxscript_ops.graph.schemas import Request, Signature, signature
+from onnxscript_ops.graph.schemas import Request, Signature, modernized, signature
 from onnxscript_ops.graph.size import Dim, Size, is_static
 from onnxscript_ops.graph.storage import StoredTensor
 from onnxscript_ops.graph.tensor import Tensor
@@ -26,7 +26,9 @@ RANDOM_OPS = frozenset(
     """Bernoulli Dropout Multinomial RandomNormal RandomNormalLike RandomUniform
     RandomUniformLike""".split()
 )
-_RESHAPES = ("Reshape", "Squeeze", "Unsqueeze")
+#: That of composites, which no finished graph holds.
+COMPOSITE_DOMAIN = "onnxscript_ops"
+RESHAPES = ("Reshape", "Squeeze", "Unsqueeze")
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 _SHARED_CONSTANT_BYTES = 1 << 22
 
@@ -34,33 +36,25 @@ _SHARED_CONSTANT_BYTES = 1 << 22
 EXCLUSIVE = threading.RLock()
 
 
-class Target(Protocol):
-    """Decides which nodes serve a request on one runtime."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def is_standard(self) -> bool: ...
-
-    def lower(self, builder: Builder, request: Request) -> list[Tensor]: ...
-
-    def has(self, op_type: str, dtype: torch.dtype, opset: int) -> bool: ...
-
-
 class Builder:
-    """A graph under construction. With `optimize`, equal nodes are recorded once."""
+    """A graph under construction. It knows no target, and is spelled as in the newest opset.
 
-    def __init__(self, opset: int, target: Target, *, optimize: bool = True) -> None:
-        self.opset, self.target, self.optimize = opset, target, optimize
+    With `optimize`, equal nodes are recorded once. With `assume_finite`, the user vouches that no
+    tensor holds NaN or infinity, and that no attention mask hides a whole row.
+    """
+
+    def __init__(self, opset: int, *, optimize: bool = True, assume_finite: bool = False) -> None:
+        self.opset, self.optimize, self.assume_finite = opset, optimize, assume_finite
         self.nodes: list[ir.Node] = []
         #: Metadata for the nodes that are recorded next.
         self.origin: dict[str, str] = {}
         self.tensors: dict[ir.Value, Tensor] = {}
-        self.operands: dict[ir.Node, tuple[Any, ...]] = {}
+        #: What each node was asked as. Control flow and other domains' nodes have no entry.
+        self.requests: dict[ir.Node, Request] = {}
         self.domains: dict[str, int] = {}
         #: What has been computed in this graph and the graphs that enclose it.
         self.memo: collections.ChainMap[Hashable, Any] = collections.ChainMap()
+        self._forwarded: dict[ir.Value, list[Tensor]] = {}
         self._constants: dict[Hashable, Tensor] = {}
         self._serial = itertools.count()
 
@@ -133,11 +127,12 @@ class Builder:
         return size_nodes.scalar(self, size)
 
     def emit(self, op_type: str, *inputs: Any, **options: Any) -> Any:
-        """Record what it takes to compute one ONNX operator, at this opset, on this target.
+        """Record one ONNX operator.
 
-        Options are its attributes, `outputs` for their number, and `shape` for that of the first.
+        Options are its attributes, `outputs` for their number, `shape` for that of the first, and
+        `tolerant` if the caller can bear whatever faults a runtime's kernel is known to have.
         """
-        results = self.target.lower(self, self.request(op_type, *inputs, **options))
+        results = self.record(self.request(op_type, *inputs, **options))
         return results[0] if len(results) == 1 and "outputs" not in options else results
 
     def request(
@@ -146,6 +141,7 @@ class Builder:
         *inputs: Any,
         outputs: int | None = None,
         shape: Sequence[Dim | None] | None = None,
+        tolerant: bool = False,
         **attributes: Any,
     ) -> Request:
         newest = signature(op_type)
@@ -156,7 +152,8 @@ class Builder:
             given.pop()
         attributes = {name: value for name, value in attributes.items() if value is not None}
         operands = self._typed(newest, given)
-        return Request(op_type, operands, attributes, outputs or max(1, newest.min_outputs), shape)
+        outputs = outputs or max(1, newest.min_outputs)
+        return modernized(Request(op_type, operands, attributes, outputs, shape, tolerant))
 
     def _typed(self, known: Signature, inputs: list[Any]) -> list[Tensor | None]:
         """Give each literal the dtype of the tensors that share its type variable."""
@@ -181,30 +178,53 @@ class Builder:
 
     def record(self, request: Request) -> list[Tensor]:
         """Append the node exactly as it is asked for."""
-        known, first = signature(request.op_type, self.opset), next(iter(request.inputs), None)
-        assert known is not None
-        if request.op_type in _RESHAPES and request.shape is not None and first is not None:
+        first = next(iter(request.inputs), None)
+        if request.op_type in RESHAPES and request.shape is not None and first is not None:
             if first.value is not None and all(isinstance(n, int) for n in request.shape):
                 return [self.constant(first.value.reshape(request.shape))]  # type: ignore[arg-type]
-        values = [None if x is None else x.ir for x in request.inputs]
-        settings = tuple((name, _hashable(value)) for name, value in request.attributes.items())
-        key = (request.op_type, *values, settings, request.outputs)
-        if key in self.memo:
+        if (key := request.key()) in self.memo:
             return self.memo[key]
-        attributes = [_attribute(known, name, value) for name, value in request.attributes.items()]
-        node = ir.Node("", request.op_type, values, attributes, num_outputs=request.outputs)
-        inferred = infer(request, known, node, self.opset)
-        if request.op_type in _ARITHMETIC and _is_statically_empty(inferred[0][1]):
-            # ONNX Runtime 1.20 takes an empty operand for a no-op, and then fails to load.
-            node.resize_inputs(0)
-            return [self.constant(torch.empty(inferred[0][1], dtype=inferred[0][0]))]  # type: ignore[arg-type]
-        results = [self.wrap(value, *kind) for value, kind in zip(node.outputs, inferred)]
+        values = [None if x is None else x.ir for x in request.inputs]
+        if request.composite:
+            kinds = request.composite.kinds(*request.inputs, **request.attributes)
+            node = ir.Node(COMPOSITE_DOMAIN, request.op_type, values, num_outputs=len(kinds))
+        else:
+            known = signature(request.op_type)
+            assert known is not None
+            attributes = known.to_attributes(request.attributes)
+            kinds = infer(request, known, attributes)
+            if request.op_type in _ARITHMETIC and _is_statically_empty(kinds[0][1]):
+                return [self.constant(torch.empty(kinds[0][1], dtype=kinds[0][0]))]
+            node = ir.Node("", request.op_type, values, attributes, num_outputs=request.outputs)
+        results = [self.wrap(value, *kind) for value, kind in zip(node.outputs, kinds)]
         self.append(node)
-        self.operands[node] = tuple(request.inputs)
-        # An Identity is asked for precisely to have a value of its own.
-        if self.optimize and request.op_type not in RANDOM_OPS and request.op_type != "Identity":
+        self.requests[node] = request
+        if self.may_share(request):
             self.memo[key] = results
         return results
+
+    def may_share(self, request: Request) -> bool:
+        """Whether equal nodes may be one. An Identity is there to have a value of its own."""
+        return self.optimize and request.op_type not in RANDOM_OPS and request.op_type != "Identity"
+
+    def request_of(self, node: ir.Node) -> Request | None:
+        """What a node computes, from the inputs that it has now."""
+        request = self.requests.get(node)
+        if request is None:
+            return None
+        return dataclasses.replace(request, inputs=self.operands(node))
+
+    def operands(self, node: ir.Node) -> tuple[Any, ...]:
+        return tuple(None if value is None else self.tensors[value] for value in node.inputs)
+
+    def replace(self, old: Tensor, new: Tensor) -> None:
+        """Let `new` serve all users of `old`, and the sizes that are to be read from it."""
+        value = old.ir
+        value.replace_all_uses_with(new.ir, replace_graph_outputs=True)
+        followers = [self.tensors[value], *self._forwarded.pop(value, ())]
+        for tensor in followers:
+            tensor.ir = new.ir
+        self._forwarded.setdefault(new.ir, []).extend(followers)
 
     def append(self, node: ir.Node) -> None:
         node.metadata_props.update(self.origin)
@@ -260,24 +280,3 @@ def _unbound_dtype(
         floats = [x.dtype for x in tensors if x.is_float and x.dtype in allowed]
         dtype = floats[0] if floats else dtype
     return next(iter(allowed)) if len(allowed) == 1 else dtype
-
-
-def _attribute(known: Signature, name: str, value: Any) -> ir.Attr:
-    kind = ir.AttributeType(known.attributes[name].type.value)  # type: ignore[attr-defined]
-    if isinstance(value, torch.Tensor):
-        value = StoredTensor(value)
-    elif kind == ir.AttributeType.INT:
-        value = (
-            int(dtypes.to_onnx(value)) if isinstance(value, torch.dtype) else operator.index(value)
-        )
-    elif kind == ir.AttributeType.INTS:
-        value = [operator.index(item) for item in value]
-    elif kind == ir.AttributeType.FLOAT:
-        value = float(value)
-    return ir.convenience.convert_attribute(name, value, kind)
-
-
-def _hashable(value: Any) -> Hashable:
-    if isinstance(value, torch.Tensor):
-        return value.dtype, StoredTensor(value).tobytes()
-    return repr(value) if isinstance(value, int | float | list | tuple | str) else value

@@ -21,3 +21,8 @@ def current() -> Builder:
 def opset() -> int:
     """The opset that is being written."""
     return current().opset
+
+
+def assumes_finite() -> bool:
+    """Whether the user vouches that there is no NaN, no infinity and no fully masked row."""
+    return current().assume_finite

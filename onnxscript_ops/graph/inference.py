@@ -14,8 +14,9 @@ import onnx_ir as ir
 import torch
 
 from onnxscript_ops.graph import dtypes
-from onnxscript_ops.graph.schemas import Request, Signature
+from onnxscript_ops.graph.schemas import NEWEST_OPSET, Request, Signature
 from onnxscript_ops.graph.size import Dim, Size
+from onnxscript_ops.graph.storage import StoredTensor
 from onnxscript_ops.graph.tensor import Tensor
 
 Shape: TypeAlias = Sequence[Dim | None]
@@ -85,14 +86,14 @@ _RULES: dict[str, Callable[..., Shape | None]] = {
 
 
 def infer(
-    request: Request, known: Signature, node: ir.Node, opset: int
+    request: Request, known: Signature, attributes: Sequence[ir.Attr]
 ) -> list[tuple[torch.dtype, Shape | None]]:
     dtype, shape = _dtype_by_rule(request, known), request.shape
     if shape is None and all(x is None or x.has_shape for x in request.inputs):
         shape = _shape_by_rule(request)
     if request.outputs == 1 and dtype is not None and shape is not None:
         return [(dtype, shape)]
-    results = _ask_onnx(request, known, node, opset)
+    results = _ask_onnx(request, known, attributes)
     if shape is not None:
         results[0] = (results[0][0], shape)
     return results
@@ -118,36 +119,44 @@ def _shape_by_rule(request: Request) -> Shape | None:
 
 
 def _ask_onnx(
-    request: Request, known: Signature, node: ir.Node, opset: int
+    request: Request, known: Signature, attributes: Sequence[ir.Attr]
 ) -> list[tuple[torch.dtype, Shape | None]]:
     types, contents, sizes = {}, {}, {}
     names = ["" if x is None else f"in{index}" for index, x in enumerate(request.inputs)]
-    for name, x in zip(names, request.inputs):
+    bound = request.types(known)
+    for index, (name, x) in enumerate(zip(names, request.inputs)):
         if x is None:
             continue
+        # ONNX rejects a dtype that the operator lacks, for which lowering may have a workaround.
+        allowed = known.allowed[known.input_type(index)]
+        dtype = x.dtype if x.dtype in allowed else min(allowed, key=str)
         shape: Any = None
         if x.has_shape:
             sizes.update({str(size): size for size in x.shape})
             shape = [size if isinstance(size, int) else str(size) for size in x.shape]
-        types[name] = onnx.helper.make_tensor_type_proto(dtypes.to_onnx(x.dtype), shape)
-        if x.value is not None and x.value.numel() <= 64 and x.ir.const_value is not None:
-            contents[name] = ir.serde.serialize_tensor(x.ir.const_value)
+        types[name] = onnx.helper.make_tensor_type_proto(dtypes.to_onnx(dtype), shape)
+        if dtype == x.dtype and x.value is not None and x.value.numel() <= 64:
+            contents[name] = ir.serde.serialize_tensor(StoredTensor(x.value))
     outputs = [f"out{index}" for index in range(request.outputs)]
     proto = onnx.NodeProto(op_type=request.op_type, input=names, output=outputs)
-    proto.attribute.extend(map(ir.serde.serialize_attribute, node.attributes.values()))
+    proto.attribute.extend(map(ir.serde.serialize_attribute, attributes))
     inferred = onnx.shape_inference.infer_node_outputs(
-        known.schema, proto, types, contents, opset_imports=[onnx.helper.make_opsetid("", opset)]
+        known.schema,
+        proto,
+        types,
+        contents,
+        opset_imports=[onnx.helper.make_opsetid("", NEWEST_OPSET)],
     )
     results: list[tuple[torch.dtype, Shape | None]] = []
     for index, name in enumerate(outputs):
         if name not in inferred:
-            results.append((request.types(known)[known.output_type(index)], None))
+            results.append((bound[known.output_type(index)], None))
             continue
         kind = inferred[name].tensor_type
         dims = [
             dim.dim_value if dim.HasField("dim_value") else sizes.get(dim.dim_param)
             for dim in kind.shape.dim
         ]
-        dtype = dtypes.FROM_ONNX[ir.DataType(kind.elem_type)]
+        dtype = bound.get(known.output_type(index)) or dtypes.FROM_ONNX[ir.DataType(kind.elem_type)]
         results.append((dtype, dims if kind.HasField("shape") else None))
     return results

@@ -18,7 +18,9 @@ from onnxscript_ops.graph.values import full
 Axes: TypeAlias = int | Sequence[int] | None
 
 
-def _reduce(op_type: str, x: Tensor, axes: Axes, keepdim: bool, of_nothing: float) -> Tensor:
+def _reduce(
+    op_type: str, x: Tensor, axes: Axes, keepdim: bool, of_nothing: float, tolerant: bool = False
+) -> Tensor:
     axes = axes_of(axes, x.ndim)
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     if not keepdim:
@@ -27,7 +29,7 @@ def _reduce(op_type: str, x: Tensor, axes: Axes, keepdim: bool, of_nothing: floa
         return full(shape, of_nothing, x.dtype)
     if all(x.shape[axis] == 1 for axis in axes):
         return reshape(x, shape)
-    return current().emit(op_type, x, axes, keepdims=int(keepdim), shape=shape)
+    return current().emit(op_type, x, axes, keepdims=int(keepdim), shape=shape, tolerant=tolerant)
 
 
 @partwise
@@ -58,9 +60,15 @@ def reduce_min(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
     return _reduce("ReduceMin", x, axes, keepdim, dtypes.extremes(x.dtype)[1])
 
 
+def rough_sum(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
+    """A sum of float32 or float64 whose last digits do not matter, and so may drift."""
+    return _reduce("ReduceSum", x, axes, keepdim, 0, tolerant=True)
+
+
 def reduce_any(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
-    return reduce_max(x.to(torch.bool).to(torch.uint8), axes, keepdim).to(torch.bool)
+    """By counting in float32, the one type that every runtime reduces."""
+    return rough_sum(x.to(torch.bool).to(torch.float32), axes, keepdim) > 0
 
 
 def reduce_all(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
-    return reduce_min(x.to(torch.bool).to(torch.uint8), axes, keepdim).to(torch.bool)
+    return ~reduce_any(~x.to(torch.bool), axes, keepdim)

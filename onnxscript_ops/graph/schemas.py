@@ -4,16 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any
+import operator
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import onnx
+import onnx_ir as ir
 import torch
 
 from onnxscript_ops.graph import dtypes
 from onnxscript_ops.graph.context import current
 from onnxscript_ops.graph.size import Dim
+from onnxscript_ops.graph.storage import StoredTensor
 from onnxscript_ops.graph.tensor import Tensor
+
+if TYPE_CHECKING:
+    from onnxscript_ops.graph.composites import Composite
+
+NEWEST_OPSET = onnx.defs.onnx_opset_version()
 
 #: The opset that first allowed a value of an attribute, which the schemas do not record.
 VALUE_SINCE = {
@@ -46,12 +54,29 @@ class Signature:
     def output_type(self, index: int) -> str:
         return self.outputs[min(index, len(self.outputs) - 1)]
 
+    def to_attributes(self, settings: dict[str, Any]) -> list[ir.Attr]:
+        return [self._attribute(name, value) for name, value in settings.items()]
+
+    def _attribute(self, name: str, value: Any) -> ir.Attr:
+        kind = ir.AttributeType(self.attributes[name].type.value)  # type: ignore[attr-defined]
+        if isinstance(value, torch.Tensor):
+            value = StoredTensor(value)
+        elif isinstance(value, torch.dtype):
+            value = int(dtypes.to_onnx(value))
+        elif kind == ir.AttributeType.INT:
+            value = operator.index(value)
+        elif kind == ir.AttributeType.INTS:
+            value = [operator.index(item) for item in value]
+        elif kind == ir.AttributeType.FLOAT:
+            value = float(value)
+        return ir.convenience.convert_attribute(name, value, kind)
+
 
 @functools.cache
 def signature(op_type: str, opset: int | None = None) -> Signature | None:
     """The operator as of `opset`, or its newest version; None if it does not exist then."""
     try:
-        schema = onnx.defs.get_schema(op_type, opset or onnx.defs.onnx_opset_version())
+        schema = onnx.defs.get_schema(op_type, opset or NEWEST_OPSET)
     except onnx.defs.SchemaError:
         return None
     allowed = {
@@ -81,10 +106,44 @@ class Request:
     attributes: dict[str, Any]
     outputs: int = 1
     shape: Sequence[Dim | None] | None = None  # of the first output, where the caller knows best
+    #: Whether it may run on a kernel that the target lists as faulty.
+    tolerant: bool = False
+    composite: Composite | None = None
+
+    def key(self) -> Hashable:
+        """Equal for requests that compute the same."""
+        values = (None if x is None else x.ir for x in self.inputs)
+        settings = tuple((name, _hashable(value)) for name, value in self.attributes.items())
+        return self.op_type, *values, settings, self.outputs, self.tolerant
 
     def types(self, of: Signature) -> dict[str, torch.dtype]:
         """The dtype that the inputs give each type variable."""
         return {of.input_type(i): x.dtype for i, x in enumerate(self.inputs) if x is not None}
+
+
+def _hashable(value: Any) -> Hashable:
+    if isinstance(value, torch.Tensor):
+        return value.dtype, StoredTensor(value).tobytes()
+    return repr(value) if isinstance(value, int | float | list | tuple | str) else value
+
+
+def modernized(request: Request) -> Request:
+    """The same call as the newest opset spells it. A user's translation may spell an older one."""
+    newest, attributes = signature(request.op_type), request.attributes
+    assert newest is not None
+    inputs = list(request.inputs)
+    for name in [name for name in attributes if name not in newest.attributes]:
+        if name not in newest.input_names:
+            raise TypeError(f"{request.op_type} has no attribute {name!r}")
+        index = newest.input_names.index(name)
+        inputs += [None] * (index + 1 - len(inputs))
+        inputs[index] = current().coerce(attributes.pop(name), torch.int64)
+    if request.op_type == "Split" and len(inputs) == 1:
+        attributes.setdefault("num_outputs", request.outputs)
+    if request.op_type == "GridSample" and "mode" in attributes:
+        attributes["mode"] = attributes["mode"].removeprefix("bi")
+    request.inputs = inputs
+    return request
 
 
 def respell(request: Request, opset: int) -> Request | None:
@@ -92,6 +151,8 @@ def respell(request: Request, opset: int) -> Request | None:
     known, newest = signature(request.op_type, opset), signature(request.op_type)
     if known is None or newest is None:
         return None
+    if known.schema.since_version == newest.schema.since_version:
+        return request
     inputs = list(request.inputs)
     attributes: dict[str, Any] = {}
     while len(inputs) > known.max_inputs:  # an input that used to be an attribute
@@ -101,33 +162,32 @@ def respell(request: Request, opset: int) -> Request | None:
                 return None
             attributes[name] = last.value.tolist()
     for name, value in request.attributes.items():
-        if name in known.attributes:
-            if (
-                isinstance(value, str)
-                and VALUE_SINCE.get((request.op_type, name, value), 0) > opset
-            ):
+        if name not in known.attributes:
+            if not _is_default(newest, name, value):
                 return None
-            attributes[name] = value
-        elif name in known.input_names:  # an attribute that has become an input
-            index = known.input_names.index(name)
-            inputs += [None] * (index + 1 - len(inputs))
-            inputs[index] = current().coerce(value, torch.int64)
-        elif not _is_default(newest, name, value):
+        elif isinstance(value, str) and VALUE_SINCE.get((request.op_type, name, value), 0) > opset:
             return None
-    if request.op_type == "GridSample" and "mode" in attributes:
-        renamed = _GRID_SAMPLE_MODES_BEFORE_20
-        renamed = renamed if opset < 20 else {old: new for new, old in renamed.items()}
-        attributes["mode"] = renamed.get(attributes["mode"], attributes["mode"])
+        else:
+            attributes[name] = value
+    if request.op_type == "GridSample" and "mode" in attributes and opset < 20:
+        mode = attributes["mode"]
+        attributes["mode"] = _GRID_SAMPLE_MODES_BEFORE_20.get(mode, mode)
+    if request.op_type == "GridSample" and opset < 20 and getattr(inputs[0], "ndim", 4) != 4:
+        return None
+    if request.op_type == "RoiAlign" and opset < 16:
+        if request.attributes.get("coordinate_transformation_mode") != "output_half_pixel":
+            return None
     return dataclasses.replace(request, inputs=inputs, attributes=attributes)
 
 
 def _is_default(newest: Signature, name: str, value: Any) -> bool:
+    """Whether the operator behaved so before it had the attribute."""
     if name == "dilations":
         return set(value) == {1}
     if name == "num_outputs":  # before it existed, Split counted its outputs
         return True
-    if name not in newest.attributes:
-        raise TypeError(f"{newest.schema.name} has no attribute {name!r}")
+    if newest.schema.name == "RoiAlign":  # the one mode that there used to be
+        return value == "output_half_pixel"
     default = newest.attributes[name].default_value
     if not default.name:
         return False

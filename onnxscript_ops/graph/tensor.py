@@ -53,7 +53,8 @@ class Tensor:
         self.dtype = dtype
         #: The contents, where they are known at export time and are not a weight.
         self.value = value
-        #: The contents of a parameter or buffer, which stays in the file as it was stored.
+        #: The contents of a parameter or buffer. The user may replace them after the export, so
+        #: they may decide how fast a graph is, and never whether it is right.
         self.weight: torch.Tensor | None = None
         #: The elements of a small integer tensor that was made from sizes.
         self.entries: tuple[Dim, ...] | None = None
@@ -110,12 +111,13 @@ class Tensor:
         node = self.ir.producer()
         if node is None or node.op_type != op_type or not current().optimize:
             return None
-        return current().operands.get(node)
+        return current().operands(node) if node in current().requests else None
 
     def attribute(self, name: str) -> Any:
         """An attribute of the node that computes this."""
         node = self.ir.producer()
-        return node.attributes[name].value if node and name in node.attributes else None
+        request = None if node is None else current().requests.get(node)
+        return None if request is None else request.attributes.get(name)
 
     def annotate(self) -> None:
         """Write the dtype and shape on the ONNX value."""

@@ -7,12 +7,14 @@ import torch
 
 from onnxscript_ops.graph.builder import Builder
 from onnxscript_ops.graph.storage import ScaledTensor
+from onnxscript_ops.lowering.target import Lowering, optimization
 from onnxscript_ops.lowering.weights import Rearranged
 
 
-def fold_batch_norms(graph: ir.Graph, builder: Builder) -> dict[str, Rearranged]:
+@optimization
+def fold_batch_norms(lowering: Lowering) -> None:
     folded = {}
-    for norm in graph.all_nodes():
+    for norm in lowering.graph.all_nodes() if lowering.weights_are_fixed else ():
         if norm.op_type != "BatchNormalization" or len(norm.outputs) > 1:
             continue
         conv = _only_source(norm)
@@ -20,9 +22,10 @@ def fold_batch_norms(graph: ir.Graph, builder: Builder) -> dict[str, Rearranged]
             conv = _only_source(conv)
         if conv is not None and conv.op_type == "Conv":
             names = [x.name for x in (*conv.inputs[1:], *norm.inputs[1:]) if x and x.name]
-            if kernel := _fold(conv, norm, builder):
+            if kernel := _fold(conv, norm, lowering.builder):
                 folded.update(dict.fromkeys(names, Rearranged(kernel, None)))
-    return folded
+    earlier = {name: folded.get(str(x.value.name), x) for name, x in lowering.rearranged.items()}
+    lowering.rearranged = folded | earlier
 
 
 def _only_source(node: ir.Node) -> ir.Node | None:

@@ -1,82 +1,77 @@
 """Computes at export time the nodes that depend on no input and on no weight.
 
-ONNX Runtime computes them, all in one run, so the values are those that it would have given.
+ONNX's reference implementation computes them, so that no installed runtime shapes the graph.
 """
 
 from __future__ import annotations
 
+import warnings
+
+import numpy as np
 import onnx_ir as ir
+import torch
+from onnx.reference import ReferenceEvaluator
 
-from onnxscript_ops import runtimes, targets
-from onnxscript_ops.graph import Tensor, is_static
-from onnxscript_ops.graph.builder import RANDOM_OPS, Builder
-from onnxscript_ops.graph.schemas import Request
-from onnxscript_ops.graph.storage import LARGEST_NEW_CONSTANT
-from onnxscript_ops.lowering.dead_code import subgraphs
+from onnxscript_ops.graph import INTEGERS, Tensor, is_static
+from onnxscript_ops.graph.builder import Builder
+from onnxscript_ops.graph.schemas import NEWEST_OPSET
+from onnxscript_ops.graph.storage import LARGEST_NEW_CONSTANT, StoredTensor
+from onnxscript_ops.lowering.dead_code import is_check
+from onnxscript_ops.lowering.target import Lowering, optimization
 
-#: Runtimes recognise a quantized model by these.
-_KEPT = RANDOM_OPS | {"QuantizeLinear", "DequantizeLinear"}
+#: The reference does these in a call or two of NumPy. Others it does slowly, or less exactly.
+FOLDED = frozenset(
+    """Abs Add And Cast Ceil Clip Concat ConstantOfShape Cos CumSum Div Equal Exp Expand Floor
+    Gather Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual Log MatMul Max Min Mod Mul Neg Not Or
+    Pad Pow Range Reciprocal ReduceMax ReduceMin ReduceSum Reshape Round Sign Sin Slice Split Sqrt
+    Squeeze Sub Tile Transpose Trilu Unsqueeze Where Xor""".split()
+)
+_NUMPY_DTYPES = frozenset((torch.bool, torch.float16, torch.float32, torch.float64, *INTEGERS))
 
 
-def fold_constants(model: ir.Model, builder: Builder) -> None:
-    known: set[ir.Value] = set()
-    nodes = []
-    for node in model.graph.all_nodes():
-        operands = [x for x in node.inputs if x is not None]
-        if all(x in known or _is_constant(builder.tensors.get(x)) for x in operands):
+@optimization
+def fold_constants(lowering: Lowering) -> None:
+    builder = lowering.builder
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        for node in lowering.graph.all_nodes():
             if _may_fold(node, builder):
-                nodes.append(node)
-                known.update(node.outputs)
-    folded = set(nodes)
-    wanted = [v for n in nodes for v in n.outputs if any(c not in folded for c in v.consumers())]
-    if not wanted:
-        return
-    try:
-        results = runtimes.resolve().load(_model_of(nodes, wanted, model), optimize=False).run({})
-    except runtimes.RuntimeFailure:  # a node may be invalid in a branch that is never taken
-        return
-    for value, contents in zip(wanted, results, strict=True):
-        replacement = builder.constant(contents.clone())
-        replacement.annotate()
-        value.replace_all_uses_with(replacement.ir)
-
-
-def _is_constant(tensor: Tensor | None) -> bool:
-    return tensor is not None and tensor.value is not None
+                for value, contents in zip(node.outputs, _computed(node, builder)):
+                    builder.replace(builder.tensors[value], builder.constant(contents))
 
 
 def _may_fold(node: ir.Node, builder: Builder) -> bool:
-    if node not in builder.operands or node.op_type in _KEPT or subgraphs(node):
+    if node.op_type not in FOLDED or node not in builder.requests or is_check(node):
         return False
-    if builder.target.is_standard:  # the node may have no sound kernel in ONNX Runtime
-        request = Request(node.op_type, builder.operands[node], {})
-        if not targets.find(targets.DEFAULT_TARGET).accepts(request, builder.opset):
-            return False
-    sizes = [x.numel * x.dtype.itemsize for x in builder.operands[node] if x is not None]
-    for value in node.outputs:
-        tensor = builder.tensors[value]
-        if value.is_graph_output() or not tensor.has_shape or not is_static(*tensor.shape):
-            return False
-        if tensor.numel > LARGEST_NEW_CONSTANT and tensor.numel * tensor.dtype.itemsize > sum(
-            sizes
-        ):
-            return False
-    return True
+    operands: list[Tensor] = [x for x in builder.operands(node) if x is not None]
+    if any(x.value is None or x.dtype not in _NUMPY_DTYPES for x in operands):
+        return False
+    read = sum(x.numel * x.dtype.itemsize for x in operands)
+    return all(
+        not y.ir.is_graph_output()
+        and y.dtype in _NUMPY_DTYPES
+        and y.has_shape
+        and is_static(*y.shape)
+        and (y.numel <= LARGEST_NEW_CONSTANT or y.numel * y.dtype.itemsize <= read)
+        for y in map(builder.tensors.__getitem__, node.outputs)
+    )
 
 
-def _model_of(nodes: list[ir.Node], wanted: list[ir.Value], like: ir.Model) -> bytes:
-    copies: dict[ir.Value, ir.Value] = {}
-    graph = ir.Graph([], [], nodes=[], opset_imports={"": like.opset_imports[""]}, name="constants")
-    for node in nodes:
-        for x in node.inputs:
-            if x is not None and x not in copies:
-                copies[x] = ir.Value(name=f"c{len(copies)}", const_value=x.const_value)
-                graph.register_initializer(copies[x])
-        inputs = [None if x is None else copies[x] for x in node.inputs]
-        twin = ir.Node(
-            "", node.op_type, inputs, node.attributes.values(), num_outputs=len(node.outputs)
-        )
-        graph.append(twin)
-        copies.update(zip(node.outputs, twin.outputs))
-    graph.outputs.extend(copies[value] for value in wanted)
-    return ir.to_proto(ir.Model(graph, ir_version=like.ir_version)).SerializeToString()
+def _computed(node: ir.Node, builder: Builder) -> list[torch.Tensor]:
+    """The results, or none if the node is invalid, as it may be in a branch that is never taken."""
+    operands = builder.operands(node)
+    proto = ir.serde.serialize_node(
+        ir.Node("", node.op_type, [], node.attributes.values(), outputs=[])
+    )
+    proto.input.extend("" if x is None else f"in{index}" for index, x in enumerate(operands))
+    proto.output.extend(f"out{index}" for index in range(len(node.outputs)))
+    feeds = {name: StoredTensor(x.value).numpy() for name, x in zip(proto.input, operands) if name}
+    if node.op_type in ("Div", "Mod") and not operands[1].is_float and not feeds["in1"].all():
+        return []  # it is to fail when it runs
+    try:
+        arrays = ReferenceEvaluator(proto, opsets={"": NEWEST_OPSET}).run(None, feeds)
+    except (IndexError, ValueError, TypeError, RuntimeError):
+        return []
+    results = [torch.from_numpy(np.array(array, order="C")) for array in arrays]
+    expected = map(builder.tensors.__getitem__, node.outputs)
+    agree = all((a.dtype, tuple(a.shape)) == (b.dtype, b.shape) for a, b in zip(results, expected))
+    return results if agree else []

@@ -1,58 +1,25 @@
-"""RMSNorm, GELU and rotary embeddings that a model spells out, in the form that runs fastest.
+"""Finds what a model spells out step by step, and makes one node of it.
 
 The formula stays the same: only the order in which a kernel rounds may differ.
 """
 
 from __future__ import annotations
 
-import collections
 import math
-from collections.abc import Callable
+from typing import Any
 
-import onnx_ir as ir
 import torch
 
-from onnxscript_ops.graph import Tensor, concat, constant, expand, narrow, native, op, reshape
-from onnxscript_ops.graph.builder import Builder
+from onnxscript_ops.graph import Tensor, flatten, full, op, product, reshape
 from onnxscript_ops.graph.context import current
+from onnxscript_ops.lowering.rewriting import Rules
+from onnxscript_ops.numerics import attention, rotary
 from onnxscript_ops.numerics.rms import fuses, rms_normalize
 
-
-def fuse(graph: ir.Graph, builder: Builder) -> None:
-    """Rewrite the outermost graph. What is replaced stays behind as dead nodes."""
-    saved = builder.nodes, builder.memo, builder.origin
-    # What was remembered so far may lie later in the graph than the node that would reuse it.
-    builder.memo = collections.ChainMap()
-    try:
-        with builder.recording():
-            for node in list(graph):
-                for rewrite in _REWRITES.get(node.op_type, ()) if node in builder.operands else ():
-                    builder.nodes, builder.origin = [], dict(node.metadata_props)
-                    builder.origin.pop("fx_outputs", None)
-                    old = builder.tensors[node.outputs[0]]
-                    if old.has_shape and (new := rewrite(old)) is not None:
-                        graph.insert_before(node, builder.nodes)
-                        _replace(old, new)
-                        break
-    finally:
-        builder.nodes, builder.memo, builder.origin = saved
-    for tensor in builder.tensors.values():
-        if tensor.ir.type is None:
-            tensor.annotate()
+fuse = Rules("fuse")
 
 
-def _replace(old: Tensor, new: Tensor) -> None:
-    before, after = old.ir.producer(), new.ir.producer()
-    assert before is not None and after is not None
-    if held := before.metadata_props.get("fx_outputs"):
-        after.metadata_props["fx_outputs"] = held
-    new.refine(old.shape)
-    new.ir.name, old.ir.name = old.ir.name, None
-    old.ir.replace_all_uses_with(new.ir, replace_graph_outputs=True)
-    old.ir = new.ir  # later matches reach it through their own operands
-
-
-def _either_way(x: Tensor, op_type: str) -> list[tuple[Tensor, ...]]:
+def either_way(x: Tensor, op_type: str) -> list[tuple[Tensor, ...]]:
     """The operands of a commutative node, in both orders."""
     operands = x.made_by(op_type)
     return [operands, operands[::-1]] if operands else []
@@ -61,27 +28,38 @@ def _either_way(x: Tensor, op_type: str) -> list[tuple[Tensor, ...]]:
 def _is_square_of(square: Tensor, x: Tensor) -> bool:
     if power := square.made_by("Pow"):
         return power[0].ir is x.ir and power[1].literal == 2
-    return any(a.ir is b.ir is x.ir for a, b in _either_way(square, "Mul"))
+    return any(a.ir is b.ir is x.ir for a, b in either_way(square, "Mul"))
+
+
+def _over_a_root(y: Tensor) -> tuple[Tensor, Tensor] | None:
+    """x and z, if y is x / sqrt(z) or x · rsqrt(z)."""
+    if (quotient := y.made_by("Div")) and (root := quotient[1].made_by("Sqrt")):
+        return quotient[0], root[0]
+    for x, factor in either_way(y, "Mul"):
+        if (inverted := factor.made_by("Reciprocal")) and (root := inverted[0].made_by("Sqrt")):
+            return x, root[0]
+    return None
+
+
+def _averaged(mean: Tensor) -> Tensor | None:
+    """x, if this is its mean along the last axis, which is kept."""
+    x, axes, *_ = *(mean.made_by("ReduceMean") or (None,)), None
+    if x is None or axes is None or not x.has_shape or axes.entries not in ((-1,), (x.ndim - 1,)):
+        return None
+    return x if mean.shape == (*x.shape[:-1], 1) else None
 
 
 def _as_rms_norm(y: Tensor) -> tuple[Tensor, float] | None:
     """x and eps, if y is x / sqrt(mean(x²) + eps) along the last axis."""
-    if not (quotient := y.made_by("Div")) or not (root := quotient[1].made_by("Sqrt")):
+    if (parts := _over_a_root(y)) is None:
         return None
-    x = quotient[0]
-    for mean, eps in _either_way(root[0], "Add"):
-        reduced = mean.made_by("ReduceMean")
-        if reduced and eps.literal is not None and _is_square_of(reduced[0], x):
-            if mean.shape == (*x.shape[:-1], 1) and _axes(mean) in ([-1], [x.ndim - 1]):
-                return (x, eps.literal) if fuses(x, x.ndim - 1) else None
+    x, radicand = parts
+    for mean, eps in either_way(radicand, "Add"):
+        squares = _averaged(mean)
+        if squares is not None and eps.literal is not None:
+            if _is_square_of(squares, x) and fuses(x, x.ndim - 1):
+                return x, eps.literal
     return None
-
-
-def _axes(mean: Tensor) -> list[int] | None:
-    _, *axes = mean.made_by("ReduceMean") or (None,)
-    if not axes:
-        return list(mean.attribute("axes") or ())
-    return None if axes[0] is None or axes[0].value is None else axes[0].value.tolist()
 
 
 def _weight_of(y: Tensor) -> Tensor | None:
@@ -89,22 +67,46 @@ def _weight_of(y: Tensor) -> Tensor | None:
     users = [node for node in y.ir.consumers() if node.op_type != "Shape"]
     if len(users) != 1 or users[0].op_type != "Mul" or users[0].graph is not y.ir.graph:
         return None
-    others = [x for x in current().operands.get(users[0], ()) if x.ir is not y.ir]
+    operands = current().operands(users[0]) if users[0] in current().requests else ()
+    others = [x for x in operands if x.ir is not y.ir]
     fits = others and others[0].has_shape and others[0].shape == y.shape[-1:]
     return others[0] if fits else None
 
 
-def _rms_norm_without_weight(y: Tensor) -> Tensor | None:
+def _normalized(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    """The RMS norm of a centred tensor is a layer norm."""
+    rows, mean = x.made_by("Sub") or (x, x)
+    averaged = _averaged(mean)
+    if averaged is None or averaged.ir is not rows.ir:
+        return rms_normalize(x, x.ndim - 1, weight, eps)
+    weight = full(x.shape[-1:], 1, x.dtype) if weight is None else weight
+    return op.LayerNormalization(rows, weight, axis=x.ndim - 1, epsilon=eps, shape=x.shape)
+
+
+@fuse.matching("Div", "Mul")
+def _norm_without_weight(y: Tensor) -> Tensor | None:
     found = _as_rms_norm(y)
     if found is None or _weight_of(y) is not None:
         return None
-    return rms_normalize(found[0], y.ndim - 1, None, found[1])
+    return _normalized(found[0], None, found[1])
 
 
-def _rms_norm_with_weight(scaled: Tensor) -> Tensor | None:
-    for y, weight in _either_way(scaled, "Mul"):
+@fuse.matching("Mul")
+def _norm_with_weight(scaled: Tensor) -> Tensor | None:
+    for y, weight in either_way(scaled, "Mul"):
         if (found := _as_rms_norm(y)) and _weight_of(y) is weight:
-            return rms_normalize(found[0], y.ndim - 1, weight, found[1])
+            return _normalized(found[0], weight, found[1])
+    return None
+
+
+@fuse.matching("Add")
+def _layer_norm_with_bias(shifted: Tensor) -> Tensor | None:
+    for y, bias in either_way(shifted, "Add"):
+        operands = y.made_by("LayerNormalization")
+        if operands and len(operands) == 2 and y.ir.index() == 0 and len(y.ir.uses()) == 1:
+            if bias.has_shape and bias.shape == operands[1].shape and y.dtype == torch.float32:
+                settings = {name: y.attribute(name) for name in ("axis", "epsilon")}
+                return op.LayerNormalization(*operands, bias, **settings, shape=y.shape)
     return None
 
 
@@ -140,79 +142,34 @@ def _is_rotation_of(turned: Tensor, x: Tensor) -> bool:
     )
 
 
-def _has_equal_halves(table: Tensor) -> bool:
-    """Whether the last axis is provably some vector twice over."""
-    if table.value is not None:
-        first, second = table.value.chunk(2, -1)
-        return torch.equal(first, second)
-    if parts := table.made_by("Concat"):
-        on_last_axis = table.attribute("axis") in (-1, table.ndim - 1)
-        return on_last_axis and len(parts) == 2 and parts[0].ir is parts[1].ir
-    for source, factor in _either_way(table, "Mul"):
-        if factor.shape == ():
-            return _has_equal_halves(source)
-    for op_type in ("Cast", "Cos", "Sin", "Expand", "Reshape", "Unsqueeze", "Squeeze"):
-        if (operands := table.made_by(op_type)) and operands[0].has_shape:
-            return operands[0].shape[-1:] == table.shape[-1:] and _has_equal_halves(operands[0])
-    return False
-
-
-def _as_rotary_node(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor | None:
-    if x.ndim != 4 or not native("RotaryEmbedding", x.dtype) or cos.shape != sin.shape:
-        return None
-    sizes = (1,) * (4 - cos.ndim) + cos.shape
-    head_axis = next((axis for axis in (1, 2) if sizes[axis] == 1), None)
-    if head_axis is None or not isinstance(x.shape[head_axis], int) or sizes[3] != x.shape[3]:
-        return None
-    if not (_has_equal_halves(cos) and _has_equal_halves(sin)):
-        return None
-    length, half = x.shape[3 - head_axis], x.shape[3] // 2
-    cos, sin = (
-        expand(
-            narrow(reshape(table, [sizes[0], sizes[3 - head_axis], sizes[3]]), 2, 0, half),
-            [x.shape[0], length, half],
-        )
-        for table in (cos, sin)
-    )
-    if head_axis == 1:
-        return op.RotaryEmbedding(x, cos, sin)
-    rows = reshape(x, [*x.shape[:2], x.shape[2] * x.shape[3]])
-    return reshape(op.RotaryEmbedding(rows, cos, sin, num_heads=x.shape[2]), x.shape)
-
-
+@fuse.matching("Add")
 def _rotary_embedding(y: Tensor) -> Tensor | None:
     """x · cos + (-b, a) · sin, where (a, b) are the halves of x."""
-    for straight, crossed in _either_way(y, "Add") if y.is_float else ():
-        for x, cos in _either_way(straight, "Mul"):
-            for turned, sin in _either_way(crossed, "Mul"):
-                if not _is_rotation_of(turned, x) or y.shape != x.shape:
-                    continue
-                if (fused := _as_rotary_node(x, cos, sin)) is not None:
-                    return fused
-                if sin.shape != x.shape:  # the sign moves to the table, which all layers share
-                    half = int(x.shape[-1]) // 2
-                    signed = sin * constant([-1.0] * half + [1.0] * half, x.dtype)
-                    halves = op.Split(x, [half, half], axis=x.ndim - 1, outputs=2)
-                    return straight + concat(halves[::-1], -1) * signed
+    for straight, crossed in either_way(y, "Add") if y.is_float else ():
+        for x, cos in either_way(straight, "Mul"):
+            for turned, sin in either_way(crossed, "Mul"):
+                if _is_rotation_of(turned, x) and y.shape == x.shape:
+                    return rotary.rotate(x, cos, sin)
     return None
 
 
 def _other_operand(y: Tensor, op_type: str, number: float) -> Tensor | None:
     """x, if y is x plus or times the number."""
     rounded = torch.tensor(number, dtype=y.dtype).item()
-    return next((x for x, other in _either_way(y, op_type) if other.literal == rounded), None)
+    return next((x for x, other in either_way(y, op_type) if other.literal == rounded), None)
 
 
+@fuse.matching("Mul")
 def _gelu(y: Tensor) -> Tensor | None:
     """0.5 x · (1 + tanh(√(2/π) (x + 0.044715 x³))), as GPT-2 and its heirs write it."""
-    if y.dtype != torch.float32 or not native("Gelu", y.dtype):
+    if y.dtype != torch.float32:
         return None
-    for half, gate in _either_way(y, "Mul"):
+    for half, gate in either_way(y, "Mul"):
         x, tanh = _other_operand(half, "Mul", 0.5), _other_operand(gate, "Add", 1)
         if x is None or tanh is None or not (angle := tanh.made_by("Tanh")):
             continue
         cubic = _other_operand(angle[0], "Mul", math.sqrt(2 / math.pi))
-        for linear, rest in () if cubic is None else _either_way(cubic, "Add"):
+        for linear, rest in () if cubic is None else either_way(cubic, "Add"):
             cube = _other_operand(rest, "Mul", 0.044715)
             power = None if cube is None else cube.made_by("Pow")
             if power and power[0].ir is linear.ir is x.ir and power[1].literal == 3:
@@ -220,25 +177,80 @@ def _gelu(y: Tensor) -> Tensor | None:
     return None
 
 
-_REWRITES: dict[str, list[Callable[[Tensor], Tensor | None]]] = {
-    "Div": [_rms_norm_without_weight],
-    "Mul": [_rms_norm_with_weight, _gelu],
-    "Add": [_rotary_embedding],
-}
+@fuse.matching("Mul")
+def _swish(y: Tensor) -> Tensor | None:
+    """x · sigmoid(c x), as in SiLU. A coarse Sigmoid shows only where the product is tiny."""
+    for x, gate in either_way(y, "Mul") if y.dtype == torch.float32 else ():
+        if not (argument := gate.made_by("Sigmoid")):
+            continue
+        scaled = either_way(argument[0], "Mul")
+        if argument[0].ir is x.ir or any(a.ir is x.ir and b.literal for a, b in scaled):
+            return x * op.Sigmoid(argument[0], tolerant=True)
+    return None
 
 
-def keep_residuals_apart(graph: ir.Graph, builder: Builder) -> None:
-    """Spell the Add before a LayerNormalization as Sum, which is the same.
+def _unflattened(rows: Tensor) -> Tensor | None:
+    """The tensor whose leading axes were merged into a matrix. The view back then costs no node."""
+    source = rows.made_by("Reshape")
+    if source and source[0].has_shape and rows.ndim == 2 and source[0].ndim > 2:
+        return source[0] if source[0].shape[-1] == rows.shape[-1] != 0 else None
+    return None
 
-    ONNX Runtime would fuse the two into SkipLayerNormalization, whose CPU kernel is several times
-    slower than both together, and less exact.
-    """
-    if builder.target.is_standard:
-        return
-    for norm in graph.all_nodes():
-        x = norm.inputs[0] if norm.op_type == "LayerNormalization" else None
-        residual = x.producer() if x is not None and x.dtype == ir.DataType.FLOAT else None
-        if residual is not None and residual.op_type == "Add" and not residual.domain:
-            shapes = [None if term is None else term.shape for term in residual.inputs]
-            if all(shape is not None and len(shape) == 3 for shape in shapes):
-                residual.op_type = "Sum"
+
+@fuse.replacing("MatMul", "Gemm")
+def _batched_product(a: Tensor, b: Tensor, c: Tensor | None = None, **settings: Any) -> Any:
+    batched = _unflattened(a)
+    if (
+        batched is None
+        or settings
+        or not b.has_shape
+        or b.ndim != 2
+        or (c is not None and c.ndim > 1)
+    ):
+        return None
+    return flatten(batched @ b if c is None else batched @ b + c, 0, -2)
+
+
+@fuse.replacing("DotProductAttention")
+def _shared_heads(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **settings: Any) -> Any:
+    """Keys and values that the model repeats for each query head are read in place."""
+    if q.ndim < 3 or not q.shape[-3:-2] == k.shape[-3:-2] == v.shape[-3:-2]:
+        return None
+    keys, values = _unrepeated(k), _unrepeated(v)
+    if keys is k and values is v:
+        return None
+    return attention.attention(q, keys, values, mask, **settings | {"grouped": True})
+
+
+def _unrepeated(x: Tensor) -> Tensor:
+    """Keys or values [..., head, position, width] before each head was repeated in a row."""
+    if (merged := x.made_by("Reshape")) and (source := _copied(merged[0])) is not None:
+        copies = merged[0].shape
+        if (
+            len(copies) == x.ndim + 1
+            and (*copies[:-4], product(copies[-4:-2]), *copies[-2:]) == x.shape
+            and source.shape == (*copies[:-3], 1, *copies[-2:])
+        ):
+            return reshape(source, [*copies[:-3], *copies[-2:]])
+    if (taken := x.made_by("Gather")) and (x.attribute("axis") or 0) % x.ndim == x.ndim - 3:
+        source, index = taken[0], _known_index(taken[1])
+        heads = source.shape[-3] if source.ndim == x.ndim else None
+        if index and isinstance(heads, int):
+            if index == [head for head in range(heads) for _ in range(len(index) // heads)]:
+                return source
+    return x
+
+
+def _copied(x: Tensor) -> Tensor | None:
+    """The tensor that `x` is several copies of."""
+    if (parts := x.made_by("Concat")) and all(part.ir is parts[0].ir for part in parts):
+        return parts[0]
+    return (x.made_by("Expand") or [None])[0]
+
+
+def _known_index(index: Tensor) -> list[int] | None:
+    if index.ndim != 1:
+        return None
+    if (quotient := index.made_by("Div")) and quotient[0].value is not None and quotient[1].literal:
+        return quotient[0].value.div(quotient[1].literal, rounding_mode="trunc").tolist()
+    return None if index.value is None else index.value.tolist()

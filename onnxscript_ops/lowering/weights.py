@@ -10,6 +10,8 @@ import torch
 
 from onnxscript_ops.graph import is_static
 from onnxscript_ops.graph.builder import Builder
+from onnxscript_ops.lowering.dead_code import is_check
+from onnxscript_ops.lowering.target import Lowering, optimization
 
 View = Callable[[torch.Tensor], torch.Tensor]
 
@@ -21,11 +23,15 @@ class Rearranged(NamedTuple):
     remake: Callable[[torch.Tensor], torch.Tensor] | None
 
 
-def fold_into_weights(graph: ir.Graph, builder: Builder) -> dict[str, Rearranged]:
+@optimization
+def fold_into_weights(lowering: Lowering) -> None:
+    builder = lowering.builder
     history: dict[ir.Value, tuple[str, list[View]]] = {}
-    for node in graph.all_nodes():
+    for node in lowering.graph.all_nodes() if lowering.weights_are_fixed else ():
         source = builder.tensors.get(node.inputs[0]) if node.inputs and node.inputs[0] else None
         if source is None or source.weight is None or node.outputs[0].is_graph_output():
+            continue
+        if is_check(node):
             continue
         # A weight that is used in two forms is stored once.
         if len(source.ir.uses()) == 1 and (view := _view(node, source.weight, builder)):
@@ -34,7 +40,8 @@ def fold_into_weights(graph: ir.Graph, builder: Builder) -> dict[str, Rearranged
             result.annotate()
             node.outputs[0].replace_all_uses_with(result.ir)
             history[result.ir] = name, [*views, view]
-    return {name: Rearranged(value, _chained(views)) for value, (name, views) in history.items()}
+    for value, (name, views) in history.items():
+        lowering.rearranged[name] = Rearranged(value, _chained(views))
 
 
 def _view(node: ir.Node, weight: torch.Tensor, builder: Builder) -> View | None:

@@ -10,11 +10,14 @@ import torch
 from onnxscript_ops.graph import (
     Dim,
     Numeric,
+    Tensor,
     broadcast_shape,
+    composite,
     expand,
     flatten,
     full,
     narrow,
+    op,
     permute,
     product,
     real_part,
@@ -36,6 +39,16 @@ def matmul(a: Numeric, b: Numeric) -> Numeric:
         batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
         return full([*batch, *a.shape[-2:-1], b.shape[-1]], 0, a.dtype)
     return a @ b
+
+
+@composite("Linear", lambda x, weight, bias: [(x.dtype, [*x.shape[:-1], weight.shape[0]])])
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """x · weightᵀ + bias, for floats. The weight is a matrix, and nothing is statically empty."""
+    if bias is None:
+        return x @ weight.mT
+    if x.ndim == 2:
+        return op.Gemm(x, weight, bias, transB=1, shape=[x.shape[0], weight.shape[0]])
+    return x @ weight.mT + bias
 
 
 def times(a: Numeric, b: Numeric) -> Numeric:

@@ -12,28 +12,71 @@ from typing import Any
 
 import torch
 
-from onnxscript_ops.graph import Complex, Tensor, constant, isinf, isnan, native, op, where
+from onnxscript_ops.graph import (
+    Complex,
+    Tensor,
+    composite,
+    constant,
+    isinf,
+    isnan,
+    op,
+    where,
+)
 from onnxscript_ops.graph.context import current
+from onnxscript_ops.graph.inference import broadcast_shapes
+from onnxscript_ops.numerics.facts import may_hold_nan
 
 _SAME_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def maximum(a: Tensor, b: Any) -> Tensor:
     """NaN if either is."""
-    return a | b if a.dtype == torch.bool else op.Max(a, b)
+    if not a.is_float:
+        return a | b if a.dtype == torch.bool else op.Max(a, b)
+    return passing_nan_on(a, constant(b, a.dtype), op_type="Max")
 
 
 def minimum(a: Tensor, b: Any) -> Tensor:
     """NaN if either is."""
-    return a & b if a.dtype == torch.bool else op.Min(a, b)
+    if not a.is_float:
+        return a & b if a.dtype == torch.bool else op.Min(a, b)
+    return passing_nan_on(a, constant(b, a.dtype), op_type="Min")
+
+
+def of_broadcast_shape(*inputs: Tensor, **settings: Any) -> Any:
+    """The kind of an elementwise composite's result, whose dtype is that of the last input."""
+    return [(inputs[-1].dtype, broadcast_shapes(*(x.shape for x in inputs)))]
+
+
+@composite("PassingNaNOn", of_broadcast_shape)
+def passing_nan_on(*operands: Tensor, op_type: str) -> Tensor:
+    """Max, Min or Clip. The standard does not say what these make of NaN."""
+    result = getattr(op, op_type)(*operands)
+    for x in filter(may_hold_nan, operands):
+        result = where(isnan(x), x, result)
+    return result
+
+
+@composite("Select", of_broadcast_shape)
+def select(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """Where, for a caller to whom the sign of a zero matters."""
+    return where(condition, a, b)
 
 
 def signbit(x: Tensor) -> Tensor:
     """True for -0.0 too. The sign of a NaN can be read only with BitCast, from opset 26."""
     if not x.is_float:
-        return x.to(torch.uint8) < 0 if x.dtype == torch.bool else x < 0
-    if native("BitCast", x.dtype):
-        return op.BitCast(x, to=_SAME_WIDTH[x.dtype.itemsize], shape=x.shape) < 0
+        return x.to(torch.int32) < 0 if x.dtype == torch.bool else x < 0
+    return _sign_of_float(x)
+
+
+@composite("SignBit", lambda x: [(torch.bool, x.shape)])
+def _sign_of_float(x: Tensor) -> Tensor:
+    return op.BitCast(x, to=_SAME_WIDTH[x.dtype.itemsize], shape=x.shape) < 0
+
+
+@_sign_of_float.without("BitCast")
+def _sign_by_reciprocal(x: Tensor) -> Tensor:
     return x + op.Reciprocal(x) < 0
 
 

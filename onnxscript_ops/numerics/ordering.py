@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from onnxscript_ops.graph import (
@@ -11,43 +13,27 @@ from onnxscript_ops.graph import (
     Tensor,
     axes_of,
     axis_of,
-    cond,
+    composite,
     full,
     isnan,
-    kernel,
     narrow,
     op,
     partwise,
-    reduce_any,
     reduce_max,
     reduce_min,
     replaced,
+    rough_sum,
     squeeze,
     take_along,
     where,
     wide,
 )
-from onnxscript_ops.numerics.accumulation import reduced_shape
-
-
-def may_hold_nan(x: Tensor) -> bool:
-    """False where the graph proves that a guard against NaN cannot fire."""
-    if not x.is_float:
-        return False
-    if (known := x.weight if x.value is None else x.value) is not None:
-        return bool(known.isnan().any())
-    source = x.made_by("Cast") or x.made_by("Reshape") or x.made_by("Transpose")
-    return may_hold_nan(source[0]) if source else True
+from onnxscript_ops.numerics.facts import may_hold_nan
 
 
 def holds_nan(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
     """A sum of magnitudes is NaN only if one of them is, and is quicker than a sum of flags."""
-    axes, shape = axes_of(axes, x.ndim), reduced_shape(x.shape, axes, keepdim)
-    if not axes or 0 in x.shape:
-        return reduce_any(isnan(x), axes, keepdim)
-    # The bare kernel will do, since it does not matter if the sum drifts.
-    sizes = abs(x.to(wide(x.dtype)))
-    return isnan(kernel("ReduceSum", sizes, axes, keepdims=int(keepdim), shape=shape))
+    return isnan(rough_sum(abs(x.to(wide(x.dtype))), axes, keepdim))
 
 
 def amax(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
@@ -90,7 +76,7 @@ def _position(op_type: str, x: Tensor, axis: int, keepdim: bool) -> Tensor:
 
 
 def _orderable(x: Tensor) -> Tensor:
-    return x.to(torch.uint8) if x.dtype == torch.bool else x
+    return x.to(torch.float32) if x.dtype == torch.bool else x
 
 
 def sort(x: Tensor, axis: int, descending: bool = False) -> tuple[Tensor, Tensor]:
@@ -106,17 +92,26 @@ def top(x: Tensor, count: Dim, axis: int, descending: bool) -> tuple[Tensor, Ten
     shape = replaced(x.shape, axis, count)
     if 0 in shape or x.shape[axis] == 1:
         return narrow(x, axis, 0, count), full(shape, 0, torch.int64)
+    return ranking(x, count=count, axis=axis, descending=descending)
+
+
+def _values_and_positions(x: Tensor, *, count: Dim, axis: int, descending: bool) -> Any:
+    return [(dtype, replaced(x.shape, axis, count)) for dtype in (x.dtype, torch.int64)]
+
+
+@composite("Ranking", _values_and_positions)
+def ranking(x: Tensor, *, count: Dim, axis: int, descending: bool) -> tuple[Tensor, Tensor]:
+    """No number can stand for NaN above infinity, so the two tie, and a second ranking parts them.
+
+    They take the same places in both rankings, since both put them above everything else.
+    """
     if not may_hold_nan(x):
         return top_of_numbers(x, count, axis, descending)
-
-    def with_nan() -> Tensor:
-        _, by_value = top_of_numbers(where(isnan(x), 0, x), x.shape[axis], axis, descending)
-        _, by_kind = top_of_numbers(take_along(isnan(x), by_value, axis), count, axis, descending)
-        return take_along(by_value, by_kind, axis)
-
-    # No number can stand for NaN above infinity, so it takes a second sort: only when one is there.
-    order = cond(holds_nan(x), with_nan, lambda: top_of_numbers(x, count, axis, descending)[1])
-    order.refine(shape)
+    numbers = where(isnan(x), torch.inf, x)
+    kinds = isnan(x).to(torch.float32) + (numbers == torch.inf).to(torch.float32)
+    _, by_value = top_of_numbers(numbers, count, axis, descending)
+    kind, by_kind = top_of_numbers(kinds, count, axis, descending)
+    order = where(kind > 0, by_kind, by_value)
     return take_along(x, order, axis), order
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from onnxscript_ops.graph import Tensor, full, is_static, native, op, reduce_mean
+from onnxscript_ops.graph import Tensor, full, is_static, op, reduce_mean
 from onnxscript_ops.numerics.moments import affine, inverse_deviation
 
 
@@ -24,8 +24,4 @@ def rms_normalize(x: Tensor, first_axis: int, weight: Tensor | None, eps: float)
         return affine(x * inverse_rms(x, first_axis, eps), weight, None)
     if weight is None:
         weight = full(x.shape[first_axis:], 1, x.dtype)
-    if native("RMSNormalization", x.dtype):
-        return op.RMSNormalization(x, weight, axis=first_axis, epsilon=eps, shape=x.shape)
-    # ONNX Runtime fuses exactly this spelling, with the weight.
-    mean_square = reduce_mean(op.Pow(x, 2.0), range(first_axis, x.ndim), keepdim=True)
-    return x / op.Sqrt(mean_square + eps) * weight
+    return op.RMSNormalization(x, weight, axis=first_axis, epsilon=eps, shape=x.shape)

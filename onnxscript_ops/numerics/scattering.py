@@ -13,12 +13,10 @@ from onnxscript_ops.graph import (
     Numeric,
     Tensor,
     arange,
-    cond,
     constant,
     expand,
     flatten,
     isnan,
-    kernel,
     loop,
     op,
     opset,
@@ -32,8 +30,8 @@ from onnxscript_ops.graph import (
     take_along,
     where,
 )
+from onnxscript_ops.numerics.facts import may_hold_nan
 from onnxscript_ops.numerics.gathering import row_index, true_positions
-from onnxscript_ops.numerics.ordering import may_hold_nan
 
 _SINCE_OPSET = {"add": 16, "mul": 16, "max": 18, "min": 18}
 _COMBINE: dict[str, Callable[[Numeric, Numeric], Numeric]] = {
@@ -78,7 +76,8 @@ def scatter(
     else:
         result = _scatter_node(x, index, updates, axis, reduction)
     if reduction in ("max", "min") and (may_hold_nan(x) or may_hold_nan(updates)):
-        return _with_nans(result, x, index, updates, axis)
+        # ONNX does not say what max and min make of NaN.
+        return where(scatter(isnan(x), index, isnan(updates), axis, "add"), torch.nan, result)
     return result
 
 
@@ -91,17 +90,6 @@ def _scatter_node(
     leading = [positions(rows.shape, outer) for outer in range(axis)]
     coordinates = stack([expand(part, rows.shape) for part in (*leading, rows)], -1)
     return op.ScatterND(x, coordinates, updates, reduction=reduction)
-
-
-def _with_nans(result: Tensor, x: Tensor, index: Tensor, updates: Tensor, axis: int) -> Tensor:
-    """ONNX does not say what max and min make of NaN. Two sums tell whether there can be any."""
-
-    def mended() -> Tensor:
-        counts = scatter(isnan(x), index, isnan(updates), axis, "add")
-        return where(counts, torch.nan, result)
-
-    totals = [kernel("ReduceSum", t, keepdims=0, shape=()) for t in (x, updates)]
-    return cond(isnan(totals[0] + totals[1]), mended, lambda: result)
 
 
 def scatter_slices(

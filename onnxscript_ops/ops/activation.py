@@ -10,9 +10,7 @@ import math
 import torch
 
 from onnxscript_ops.errors import Refusal
-from onnxscript_ops.graph import Scalar, Tensor, full, kernel, narrow, op, reshape, where
-from onnxscript_ops.graph.context import current
-from onnxscript_ops.numerics import elementary
+from onnxscript_ops.graph import Scalar, Tensor, full, narrow, op, reshape, where
 from onnxscript_ops.numerics.elementary import expm1, log1p
 from onnxscript_ops.ops.selection import clamp
 from onnxscript_ops.registry import RESULT, WIDE, aten, call, implements
@@ -105,7 +103,7 @@ def silu(x: Tensor) -> Tensor:
     if x.dtype == torch.float64:
         return x / (1 + op.Exp(-x))
     # Runtimes fuse this. The kernel is coarse only where the product is below 3e-6.
-    return x * kernel("Sigmoid", x)
+    return x * op.Sigmoid(x, tolerant=True)
 
 
 @implements(aten.glu.default, compute=WIDE)
@@ -130,9 +128,7 @@ def hardswish(x: Tensor) -> Tensor:
 @implements(aten.softplus.default, compute=WIDE)
 def softplus(x: Tensor, beta: Tensor, threshold: Tensor) -> Tensor:
     scaled = x if beta.literal == 1 else x * beta
-    # ONNX Runtime's kernel is not vectorised, and takes twice as long as the formula.
-    smooth = op.Softplus(scaled) if current().target.is_standard else elementary.softplus(scaled)
-    smooth = smooth if beta.literal == 1 else smooth / beta
+    smooth = op.Softplus(scaled) if beta.literal == 1 else op.Softplus(scaled) / beta
     if threshold.literal is not None and threshold.literal > -math.log(torch.finfo(x.dtype).eps):
         return smooth  # beyond such a threshold it rounds to x anyway
     return where(scaled > threshold, x, smooth)

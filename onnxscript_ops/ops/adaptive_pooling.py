@@ -33,8 +33,9 @@ from onnxscript_ops.graph import (
 )
 from onnxscript_ops.numerics import sliding
 from onnxscript_ops.numerics.ordering import amax
+from onnxscript_ops.numerics.pooling import pool, window_maxima
 from onnxscript_ops.numerics.sliding import Window, per_axis, select
-from onnxscript_ops.ops.pooling import by_rank, pool, window_maxima
+from onnxscript_ops.ops.pooling import by_rank
 from onnxscript_ops.registry import WIDE, AsIs, aten, implements
 
 
@@ -146,7 +147,7 @@ def adaptive_max_pool(x: Tensor, output_size: Sequence[Dim], *, rank: int) -> tu
             members, places = select(members, index, axis), select(places, index, axis)
     axes = sliding.tap_axes(rank)
     windows = None if counts == [1] * rank else _regular(lengths, counts)
-    maxima = window_maxima(x, windows) if windows else amax(members, axes, False)
+    maxima = window_maxima(x, windows=windows) if windows else amax(members, axes, False)
     return maxima, _places_of(maxima, members, places, axes, product(lengths))
 
 

@@ -11,8 +11,6 @@ from onnxscript_ops.graph import (
     Complex,
     Numeric,
     Tensor,
-    kernel,
-    native,
     op,
     where,
 )
@@ -33,16 +31,6 @@ def real_if_promoted(x: Numeric) -> Numeric:
     if isinstance(x, Complex) and (x.imag.made_by("Expand") or [x.imag])[0].literal == 0:
         return x.real
     return x
-
-
-def _unwidened(op_type: str, a: Numeric, b: Numeric) -> tuple[Numeric, Numeric]:
-    """One operation on two halves rounds once anyway, so a kernel for halves will do."""
-    dtype = call().fake_result.dtype
-    given = list(call().fake_arguments.values())[:2]
-    if dtype in HALVES and native(op_type, dtype):
-        if all(getattr(x, "dtype", None) == dtype for x in given):
-            return a.to(dtype), b.to(dtype)
-    return a, b
 
 
 def rounded_on_cpu(x: Numeric) -> Numeric:
@@ -68,8 +56,7 @@ def add(a: Numeric, b: Numeric, alpha: Numeric) -> Numeric:
     if a.dtype == torch.int64 and literal(b) == 0:  # for a float, -0.0 + 0 is 0.0
         return a
     a, b = rounded_on_cpu(a), rounded_on_cpu(b)
-    a, b = _unwidened("Add", a, b) if literal(alpha) == 1 else (a, times(b, alpha))
-    return a | b if a.dtype == torch.bool else a + b
+    return a | times(b, alpha) if a.dtype == torch.bool else a + times(b, alpha)
 
 
 @implements(
@@ -82,8 +69,7 @@ def add(a: Numeric, b: Numeric, alpha: Numeric) -> Numeric:
 )
 def sub(a: Numeric, b: Numeric, alpha: Numeric) -> Numeric:
     a, b = rounded_on_cpu(a), rounded_on_cpu(b)
-    a, b = _unwidened("Sub", a, b) if literal(alpha) == 1 else (a, times(b, alpha))
-    return a - b
+    return a - times(b, alpha)
 
 
 @implements(aten.rsub.Tensor, aten.rsub.Scalar, compute=WIDE, complex=NATIVE)
@@ -100,28 +86,7 @@ def rsub(a: Numeric, b: Numeric, alpha: Numeric) -> Numeric:
     complex=NATIVE,
 )
 def mul(a: Numeric, b: Numeric) -> Numeric:
-    if isinstance(a, Tensor) and a.is_float:
-        for x, factor in ((a, b), (b, a)):
-            if (fusable := _fusable_product(x, factor)) is not None:
-                return fusable
-    return times(*_unwidened("Mul", a, b))
-
-
-def _fusable_product(x: Tensor, factor: Tensor) -> Tensor | None:
-    """The spellings of RMSNorm's and SiLU's last step that runtimes turn into one kernel."""
-    if not (inverted := factor.made_by("Reciprocal")):
-        return None
-    if inverted[0].made_by("Sqrt"):
-        return x / inverted[0]
-    gate = inverted[0]  # is it the 1 + exp(-gate) that stands in for Sigmoid?
-    for op_type, others in (("Add", [1]), ("Exp", []), ("Neg", [])):
-        operands = gate.made_by(op_type)
-        if not operands or [other.literal for other in operands[1:]] != others:
-            return None
-        gate = operands[0]
-    scaled = gate.made_by("Mul")
-    is_own_gate = gate.ir is x.ir or (scaled and scaled[0].ir is x.ir and scaled[1].literal)
-    return x * kernel("Sigmoid", gate) if is_own_gate and x.dtype == torch.float32 else None
+    return times(a, b)
 
 
 @implements(aten.neg.default, aten.negative.default, compute=RESULT, complex=NATIVE)
@@ -147,8 +112,7 @@ def positive(x: Numeric) -> Numeric:
 def true_divide(a: Numeric, b: Numeric) -> Numeric:
     if literal(b) == 1:
         return a
-    a, b = _unwidened("Div", a, real_if_promoted(b))
-    return a / b
+    return a / real_if_promoted(b)
 
 
 @implements(

@@ -72,7 +72,7 @@ def attention_math(
     scale: Scalar | None,
     enable_gqa: bool,
 ) -> tuple[Tensor, Tensor]:
-    query = query.to(attention.working_dtype(query.dtype))
+    query = query.to(wide(query.dtype))
     # This overload adds its mask whatever the type: true counts as 1.
     bias = None if attn_mask is None else attn_mask.to(query.dtype)
     weights = safe_softmax(_masked_scores(query, key, bias, is_causal, scale, enable_gqa), -1)

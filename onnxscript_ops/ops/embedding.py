@@ -8,8 +8,9 @@ import torch
 
 from onnxscript_ops import graph as g
 from onnxscript_ops.graph import Dim, Numeric, Tensor, op
+from onnxscript_ops.numerics.facts import may_hold_nan
 from onnxscript_ops.numerics.norms import vector_norm
-from onnxscript_ops.numerics.ordering import amax, may_hold_nan
+from onnxscript_ops.numerics.ordering import amax
 from onnxscript_ops.numerics.scattering import scatter, scatter_slices
 from onnxscript_ops.ops.joining import run_numbers
 from onnxscript_ops.registry import NATIVE, RESULT, AsIs, Index, aten, call, implements

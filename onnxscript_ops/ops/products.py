@@ -37,6 +37,8 @@ _NOMINAL_SIZE = 128
 @implements(
     aten.matmul.default,
     aten.linalg_matmul.default,
+    aten.mm.default,
+    aten._int_mm.default,
     aten.bmm.default,
     aten.mv.default,
     aten.dot.default,
@@ -47,25 +49,10 @@ def matmul(a: Numeric, b: Numeric) -> Numeric:
     return contraction.matmul(a, b)
 
 
-@implements(aten.mm.default, aten._int_mm.default, compute=RESULT, complex=NATIVE)
-def mm(a: Numeric, b: Numeric) -> Numeric:
-    return flatten(matmul(_unflattened(a), b), 0, -2)
-
-
-def _unflattened(rows: Numeric) -> Numeric:
-    """The tensor whose leading axes were merged into `rows`. The view back then costs no node."""
-    source = rows.made_by("Reshape") if isinstance(rows, Tensor) else None
-    if source and source[0].has_shape and source[0].ndim > 2:
-        if source[0].shape[-1] == rows.shape[-1] != 0:
-            return source[0]
-    return rows
-
-
 @implements(aten.linear.default, compute=RESULT, complex=NATIVE)
 def linear(x: Numeric, weight: Numeric, bias: Numeric | None = None) -> Numeric:
-    if x.ndim == 2 and weight.ndim == 2 and _suits_gemm(x, weight):
-        if bias is not None and bias.ndim <= 2:
-            return op.Gemm(x, weight, bias, transB=1, shape=[x.shape[0], weight.shape[0]])
+    if weight.ndim == 2 and _suits_gemm(x, weight) and (bias is None or bias.ndim <= 1):
+        return contraction.linear(x, weight, bias)
     y = matmul(x, weight.mT if weight.ndim == 2 else weight)
     return y if bias is None else y + bias
 
@@ -81,8 +68,6 @@ def _suits_gemm(a: Numeric, b: Numeric, *factors: Scalar) -> bool:
 
 @implements(aten.addmm.default, compute=RESULT, complex=NATIVE)
 def addmm(c: Numeric, a: Numeric, b: Numeric, beta: Scalar = 1, alpha: Scalar = 1) -> Numeric:
-    if (batched := _unflattened(a)) is not a and c.ndim <= 1:
-        return flatten(_weighted_sum(c, matmul(batched, b), beta, alpha), 0, -2)
     if not _suits_gemm(a, b, beta, alpha) or beta == 0:
         return _weighted_sum(c, matmul(a, b), beta, alpha)
     factors = {name: x for name, x in (("alpha", alpha), ("beta", beta)) if x != 1}

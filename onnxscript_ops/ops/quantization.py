@@ -15,7 +15,6 @@ from onnxscript_ops.graph import (
     expand,
     extremes,
     full_like,
-    native,
     op,
     opset,
     reshape,
@@ -67,8 +66,6 @@ class Grid:
     def fits(self, dtype: torch.dtype) -> bool:
         """Whether ONNX's operators can hold it in `dtype`."""
         if _STORAGE.get(dtype, math.inf) > opset() or self.zero.is_float:
-            return False
-        if not native("DequantizeLinear", dtype):
             return False
         known = _contents(self.zero)
         numbers = [self.low, self.high, *([] if known is None else known.flatten().tolist())]
@@ -128,7 +125,6 @@ def _dequantized(q: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
     # DequantizeLinear takes int32, the type of a bias, only with a zero point of 0.
     known = _contents(grid.zero)
     is_bias = q.dtype == torch.int32 and known is not None and not known.any()
-    is_bias = is_bias and native("DequantizeLinear", q.dtype)
     if dtype == torch.float64 or not (is_bias or grid.fits(q.dtype)):
         return grid.values(q.to(wide(dtype)))
     return op.DequantizeLinear(q, *grid.operands(q.dtype), axis=grid.axis, shape=q.shape)

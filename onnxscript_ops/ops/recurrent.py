@@ -11,6 +11,7 @@ import torch
 
 from onnxscript_ops.graph import (
     Tensor,
+    composite,
     concat,
     constant,
     flatten,
@@ -18,14 +19,13 @@ from onnxscript_ops.graph import (
     is_static,
     loop,
     narrow,
-    native,
     op,
     reshape,
     stack,
     take,
     transpose,
+    wide,
 )
-from onnxscript_ops.numerics.attention import working_dtype
 from onnxscript_ops.numerics.moments import affine
 from onnxscript_ops.ops.dropout import dropout as drop
 from onnxscript_ops.registry import RESULT, WIDE, aten, implements
@@ -95,14 +95,6 @@ def _is_zero(x: Tensor) -> bool:
     return x.value is not None and not x.value.any()
 
 
-def _has_node(kind: _Kind, weights: _Weights) -> bool:
-    if weights.projection is not None or not is_static(*weights.hidden.shape):
-        return False
-    # For these two, a loop is the only workaround for a faulty kernel.
-    unusual = weights.hidden.dtype == torch.float64 or kind is _ELMAN_RELU
-    return not unusual or native(kind.op_type, weights.hidden.dtype)
-
-
 def _layer_as_node(
     kind: _Kind, x: Tensor, state: State, directions: list[_Weights]
 ) -> tuple[Tensor, State]:
@@ -161,6 +153,38 @@ def _layer_as_loops(
     return concat(outputs, 2), [stack(parts, 0) for parts in zip(*finals)]
 
 
+def _layer(
+    kind: _Kind, x: Tensor, state: State, directions: list[_Weights]
+) -> tuple[Tensor, State]:
+    first = directions[0]
+    if first.projection is not None or not is_static(*first.hidden.shape):
+        return _layer_as_loops(kind, x, state, directions)
+    if x.dtype != torch.float64 and kind is not _ELMAN_RELU:
+        return _layer_as_node(kind, x, state, directions)
+    y, *final = _unusual_layer(kind)(x, *state, *(w for each in directions for w in each))
+    return y, final
+
+
+@functools.cache
+def _unusual_layer(kind: _Kind) -> Callable[..., list[Tensor]]:
+    """One that a runtime may have no sound kernel for, so that it takes a Loop."""
+    states, fields = 1 + (kind is _LSTM), len(_Weights._fields)
+
+    def kinds(x: Tensor, *rest: Tensor) -> Any:
+        count, batch, width = rest[0].shape
+        shapes = [[x.shape[0], batch, count * width], *(part.shape for part in rest[:states])]
+        return [(x.dtype, shape) for shape in shapes]
+
+    def unpacked(form: Callable[..., Any], x: Tensor, *rest: Any) -> list[Tensor]:
+        starts = range(states, len(rest), fields)
+        y, final = form(kind, x, rest[:states], [_Weights(*rest[i : i + fields]) for i in starts])
+        return [y, *final]
+
+    layer = composite(f"{kind.op_type}Layer", kinds)(functools.partial(unpacked, _layer_as_node))
+    layer.without(kind.op_type)(functools.partial(unpacked, _layer_as_loops))
+    return layer
+
+
 def _grouped(params: Sequence[Tensor], groups: int, has_biases: bool) -> list[_Weights]:
     size = len(params) // groups
     rows: list[list[Any]] = [list(params[at : at + size]) for at in range(0, len(params), size)]
@@ -180,16 +204,15 @@ def _register(kind: _Kind, network_op: Any, cell_op: Any) -> None:
         bidirectional: bool,
         batch_first: bool,
     ) -> list[Tensor]:
-        dtype = working_dtype(x.dtype)
+        dtype = x.dtype if x.dtype == torch.float16 else wide(x.dtype)  # few kernels take bfloat16
         initial = [part.to(dtype) for part in ([hx] if isinstance(hx, Tensor) else hx)]
         count = 1 + bidirectional
         weights = _grouped([p.to(dtype) for p in params], num_layers * count, has_biases)
-        run = _layer_as_node if _has_node(kind, weights[0]) else _layer_as_loops
         x, finals = (transpose(x, 0, 1) if batch_first else x).to(dtype), []
         for first in range(0, len(weights), count):
             x = drop(x, dropout, train) if first else x
             state = [narrow(part, 0, first, count) for part in initial]
-            x, final = run(kind, x, state, weights[first : first + count])
+            x, final = _layer(kind, x, state, weights[first : first + count])
             finals.append(final)
         return [transpose(x, 0, 1) if batch_first else x, *(concat(p, 0) for p in zip(*finals))]
 

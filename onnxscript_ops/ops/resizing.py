@@ -16,16 +16,12 @@ from onnxscript_ops.graph import (
     full,
     is_static,
     item,
-    native,
-    op,
-    opset,
-    squeeze,
     where,
     wide,
 )
-from onnxscript_ops.graph.context import current
 from onnxscript_ops.numerics import resampling, sliding
 from onnxscript_ops.numerics.resampling import CATMULL_ROM, CUBIC, LANCZOS, TRIANGLE, Axis, Filter
+from onnxscript_ops.numerics.resizing import blended, repeated, resized, resized_shape, whole_factor
 from onnxscript_ops.registry import RESULT, aten, call, implements
 
 #: How far a dynamic axis is searched for a result that rounding would move.
@@ -62,18 +58,9 @@ def _is_ratio(length: Dim, count: Dim, factor: float | None) -> bool:
     return length * numerator == count * denominator
 
 
-def _whole_factor(axis: Axis) -> int | None:
-    factor = axis.count // axis.length
-    exact = isinstance(factor, int) and axis.count == factor * axis.length and not axis.factor
-    return int(factor) if exact else None
-
-
 def _nearest(x: Tensor, axes: list[Axis], *, offset: float) -> Tensor:
-    factors = [_whole_factor(axis) for axis in axes]
-    if native("Resize", x.dtype) and all(map(_repeats, axes, factors, [offset] * len(axes))):
-        mapping = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-        scales = constant([1, 1, *factors], torch.float32)
-        return op.Resize(x, None, scales, mode="nearest", **mapping, shape=_shape(x, axes))
+    if all(_repeats(axis, whole_factor(axis), offset) for axis in axes):
+        return repeated(x, axes=axes)
     for number, axis in _cheapest_first(axes):
         if axis.factor or axis.length != axis.count:
             x = sliding.select(x, _sources(axis, axes, offset, x.dtype), number)
@@ -119,61 +106,19 @@ def _cheapest_first(axes: list[Axis]) -> list[tuple[int, Axis]]:
     return numbered if (first.factor or 1) < 1 else numbered[::-1]
 
 
-def _shape(x: Tensor, axes: list[Axis]) -> list[Dim]:
-    return [*x.shape[:2], *(axis.count for axis in axes)]
-
-
 def _interpolated(x: Tensor, axes: list[Axis], *, kind: Filter) -> Tensor:
     if x.dtype == torch.uint8:
         return _bytes(x, axes, kind, antialias=False)
-    if not native("Resize", x.dtype):
-        x = x.to(wide(x.dtype))
-    # ONNX Runtime's cubic kernel takes many times as long as the sums of taps.
-    is_quick = native("Resize", x.dtype) and (kind is not CUBIC or current().target.is_standard)
-    if is_quick and all(axis.align_corners or not axis.factor for axis in axes):
-        return _resize(x, axes, kind)
-    x = x.to(wide(x.dtype))
-    for number, axis in enumerate(axes, 2):
-        # A linear axis whose size stays is copied, and a cubic one is resampled all the same.
-        if axis.length != axis.count or (axis.factor and kind is CUBIC):
-            step = axis.step(x.dtype) if kind is CUBIC else axis.step_unless_kept(x.dtype)
-            x = resampling.blend(x, number, *resampling.interpolating(axis, kind, step))
-    return x
-
-
-def _resize(x: Tensor, axes: list[Axis], kind: Filter, **settings: float) -> Tensor:
-    if len(axes) == 1:  # runtimes take three axes for a volume, and blend its channels
-        return squeeze(_resize(x[:, :, None], [Axis(1, 1), *axes], kind), 2)
-    shape, factors = _shape(x, axes), [_whole_factor(axis) for axis in axes]
-    scales, sizes = (
-        (constant([1, 1, *factors], torch.float32), None) if all(factors) else (None, shape)
-    )
-    mapping = "align_corners" if axes[-1].align_corners else "half_pixel"
-    mode = "linear" if kind is TRIANGLE else "cubic"
-    return op.Resize(
-        x,
-        None,
-        scales,
-        sizes,
-        mode=mode,
-        coordinate_transformation_mode=mapping,
-        **settings,
-        shape=shape,
-    )
+    fits_resize = all(axis.align_corners or not axis.factor for axis in axes)
+    return (resized if fits_resize else blended)(x, axes=axes, kind=kind, antialias=False)
 
 
 def _antialiased(x: Tensor, axes: list[Axis], *, kind: Filter) -> Tensor:
     if x.dtype == torch.uint8:
         return _bytes(x, axes, kind, antialias=True)
+    fits_resize = kind is not LANCZOS and not any(a.factor or a.align_corners for a in axes)
     x = x.to(wide(x.dtype))
-    if kind is not LANCZOS and native("Resize", x.dtype) and opset() >= 18:
-        if not any(axis.factor or axis.align_corners for axis in axes):
-            return _resize(x, axes, kind, antialias=1, exclude_outside=1, cubic_coeff_a=-0.5)
-    for number, axis in enumerate(axes, 2):
-        if axis.length != axis.count:
-            taps = resampling.antialiasing(axis, kind, axis.step_unless_kept(x.dtype))
-            x = resampling.blend(x, number, *taps)
-    return x
+    return (resized if fits_resize else blended)(x, axes=axes, kind=kind, antialias=True)
 
 
 def _bytes(x: Tensor, axes: list[Axis], kind: Filter, *, antialias: bool) -> Tensor:
@@ -209,7 +154,7 @@ def _register(method: Callable[..., Tensor], *packets: Any, **settings: Any) -> 
         separate = [scales] if x.ndim == 3 else [scales_d, scales_h, scales_w][2 - x.ndim :]
         axes = _axes(x, output_size, scale_factors or separate, align_corners)
         if 0 in x.shape:
-            return full(_shape(x, axes), 0, x.dtype)
+            return full(resized_shape(x, axes), 0, x.dtype)
         return method(x, axes, **settings)
 
     overloads = [overload for packet in packets for overload in (packet.default, packet.vec)]

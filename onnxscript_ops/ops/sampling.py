@@ -14,14 +14,12 @@ from onnxscript_ops.graph import (
     constant,
     full,
     op,
-    opset,
     positions,
     product,
     reshape,
     size_max,
     stack,
 )
-from onnxscript_ops.numerics import interpolation
 from onnxscript_ops.registry import WIDE, aten, implements
 
 _MODES = ("linear", "nearest", "cubic")
@@ -41,8 +39,6 @@ def grid_sampler(
     shape = [*x.shape[:2], *grid.shape[1:-1]]
     if 0 in shape:
         return full(shape, 0, x.dtype)
-    if x.ndim == 5 and opset() < 20:  # until then, GridSample took images alone
-        return interpolation.grid_sample(x, grid, mode, padding, align_corners)
     return op.GridSample(
         x, grid, mode=mode, padding_mode=padding, align_corners=int(align_corners), shape=shape
     )

@@ -7,18 +7,8 @@ import math
 import torch
 
 from onnxscript_ops.graph import Numeric, Tensor, expand, isnan, op, reshape, where
-from onnxscript_ops.graph.context import current
 from onnxscript_ops.numerics import elementary
 from onnxscript_ops.registry import PARTWISE, RESULT, Mask, aten, implements
-
-
-def _may_be_negative_zero(x: Tensor) -> bool:
-    if x.made_by("Abs") or x.made_by("Exp") or any(t.literal for t in x.made_by("Add") or ()):
-        return False
-    if (cast := x.made_by("Cast")) and not cast[0].is_float:
-        return False
-    known = (x.made_by("Expand") or [x])[0].value
-    return x.is_float and (known is None or bool((known.signbit() & (known == 0)).any()))
 
 
 @implements(
@@ -30,16 +20,9 @@ def _may_be_negative_zero(x: Tensor) -> bool:
     complex=PARTWISE,
 )
 def choose(condition: Mask, a: Tensor, b: Tensor) -> Tensor:
-    """Where, with the sign of zero kept: ONNX Runtime drops it from the first of the two values.
-
-    The kernel is not listed as faulty, since few of its other uses could ever show that.
-    """
-    if current().target.is_standard or not _may_be_negative_zero(a):
+    if not a.is_float or condition.literal is not None:
         return where(condition, a, b)
-    if not _may_be_negative_zero(b):
-        return where(condition ^ True, b, a)  # the runtime would undo a Not, and swap them back
-    lost = condition & (a == 0) & (op.Reciprocal(a) < 0)
-    return where(condition, a, b) * elementary.minus_one_if(lost, a.dtype)
+    return elementary.select(condition, a, b)
 
 
 @implements(aten.maximum.default, aten.max.other, compute=RESULT)
@@ -69,6 +52,8 @@ def clamp(x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor:
     # Clip ignores a bound of NaN, and takes the largest finite number for one that is absent.
     least, most = (None if bound is None else bound.literal for bound in (low, high))
     if x.dtype != torch.bool and least is not None and most is not None and least <= most:
+        if x.is_float:
+            return elementary.passing_nan_on(x, low, high, op_type="Clip")
         return op.Clip(x, low, high)
     x = x if low is None else maximum(x, low)
     return x if high is None else minimum(x, high)
@@ -84,9 +69,9 @@ def nan_to_num(x: Tensor, nan: float | None, posinf: float | None, neginf: float
         return x
     largest = torch.finfo(x.dtype).max
     result = op.Clip(x, -largest, largest)
-    for infinity, stand_in in ((math.inf, posinf), (-math.inf, neginf)):
-        if stand_in is not None:
-            result = where(x == infinity, stand_in, result)
+    for infinity, replacement in ((math.inf, posinf), (-math.inf, neginf)):
+        if replacement is not None:
+            result = where(x == infinity, replacement, result)
     return where(isnan(x), 0.0 if nan is None else nan, result)
 
 

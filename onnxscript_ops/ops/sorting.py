@@ -28,6 +28,7 @@ from onnxscript_ops.graph import (
 )
 from onnxscript_ops.numerics import ordering
 from onnxscript_ops.numerics.accumulation import as_rows, reduced_shape, running
+from onnxscript_ops.numerics.facts import may_hold_nan
 from onnxscript_ops.registry import AsIs, aten, implements
 
 Ranked = tuple[Tensor, Tensor]  #: values, and where they stood
@@ -75,10 +76,10 @@ def _count_numbers(x: Tensor, dim: int) -> Tensor:
 @implements(aten.median.dim)
 def median_along(x: Tensor, dim: int, keepdim: bool) -> Ranked:
     """The lower of two middle values, or else the first NaN."""
-    if x.ndim == 0 or not ordering.may_hold_nan(x):
+    if x.ndim == 0 or not may_hold_nan(x):
         return kthvalue(x, (x.shape[dim] + 1) // 2 if x.ndim else 1, dim, keepdim)
     length = x.shape[dim]
-    # Rows with a NaN are answered apart, so it does not matter what stands in for it.
+    # Rows with a NaN are answered apart, so it does not matter what takes its place.
     ranked = ordering.top_of_numbers(where(isnan(x), 0, x), (length + 1) // 2, dim, False)
     middle, position = _at_rank(ranked, (length + 1) // 2 - 1, dim, keepdim)
     spoilt = reduce_any(isnan(x), dim, keepdim)
@@ -88,7 +89,7 @@ def median_along(x: Tensor, dim: int, keepdim: bool) -> Ranked:
 
 @implements(aten.nanmedian.dim)
 def nanmedian_along(x: Tensor, dim: int, keepdim: bool) -> Ranked:
-    if x.ndim == 0 or not ordering.may_hold_nan(x):
+    if x.ndim == 0 or not may_hold_nan(x):
         return median_along(x, dim, keepdim)
     count = _count_numbers(x, dim)
     rank = (where(count == 0, x.shape[dim], count) - 1) / 2

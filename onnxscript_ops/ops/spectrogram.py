@@ -14,7 +14,6 @@ from onnxscript_ops.graph import (
     expand,
     flatten,
     narrow,
-    native,
     op,
     pad,
     partwise,
@@ -85,7 +84,7 @@ def stft(
             x = pad(x, {-1: (0, (n_fft - win_length) % 2)})
     real = isinstance(x, Tensor) and isinstance(window, Tensor)
     onesided = real if onesided is None else onesided
-    if real and n_fft <= fourier.LONGEST_MATRIX and native("Conv", x.dtype):
+    if real and n_fft <= fourier.LONGEST_MATRIX and x.dtype == torch.float32:
         spectrum = _by_convolution(x, window, hop, n_fft // 2 + 1 if onesided else n_fft)
     else:
         windowed = frames(x, -1, n_fft, hop) * window

@@ -17,17 +17,20 @@ from onnxscript_ops.graph import (
     constant,
     flatten,
     full,
+    isfinite,
     op,
     partwise,
     real_part,
     reduce_mean,
     reduce_sum,
     reshape,
+    rough_sum,
     unsqueeze,
     where,
 )
 from onnxscript_ops.numerics.accumulation import count_over, reduced_shape
 from onnxscript_ops.numerics.contraction import diagonal
+from onnxscript_ops.ops.arithmetic import times
 from onnxscript_ops.ops.scan import accumulating
 from onnxscript_ops.registry import NATIVE, RESULT, AsIs, aten, call, implements
 
@@ -44,6 +47,30 @@ def _overloads(packet: AsIs) -> list[AsIs]:
     return [packet.default, packet.dim, packet.correction]
 
 
+def _moments(
+    x: Numeric, dim: Axes, unbiased: bool, keepdim: bool, correction: Scalar
+) -> tuple[Tensor, Tensor, Numeric]:
+    """The variance in units of a scale, that scale, and the mean.
+
+    PyTorch works in float64. To come as close in float32, the mean's own error is taken off in a
+    second pass, and the scale keeps the squares from overflowing or vanishing.
+    """
+    shape, count = reduced_shape(x.shape, dim, keepdim), count_over(x, dim)
+    if x.dtype == torch.float32:
+        rough = rough_sum(x / count, dim, True)
+        rest = reduce_mean(x - rough, dim, True)
+        centred, mean = x - rough - rest, where(isfinite(rough), rough + rest, rough)
+        scale = op.Clip(rough_sum(abs(centred), dim, True), 2.0**-120, 2.0**120)
+        centred, scale = centred / scale, reshape(scale, shape)
+    else:
+        x = accumulating(x)
+        mean, scale = reduce_mean(x, dim, True), constant(1, x.dtype.to_real())
+        centred = x - mean
+    squares = reduce_sum(abs_squared(centred), dim, keepdim)
+    freedom = _freedom(count, int(unbiased) if correction is None else correction, squares.dtype)
+    return squares / freedom, scale, reshape(mean, shape)
+
+
 @implements(*_overloads(aten.var_mean), compute=RESULT, complex=NATIVE)
 def var_mean(
     x: Numeric,
@@ -52,12 +79,8 @@ def var_mean(
     keepdim: bool = False,
     correction: Scalar = None,
 ) -> tuple[Tensor, Numeric]:
-    x = accumulating(x)
-    mean = reduce_mean(x, dim, True)
-    squares = reduce_sum(abs_squared(x - mean), dim, keepdim)
-    correction = int(unbiased) if correction is None else correction
-    variance = squares / _freedom(count_over(x, dim), correction, squares.dtype)
-    return variance, reshape(mean, reduced_shape(x.shape, dim, keepdim))
+    variance, scale, mean = _moments(x, dim, unbiased, keepdim, correction)
+    return times(times(variance, scale), scale), mean
 
 
 @implements(*_overloads(aten.std_mean), compute=RESULT, complex=NATIVE)
@@ -68,8 +91,8 @@ def std_mean(
     keepdim: bool = False,
     correction: Scalar = None,
 ) -> tuple[Tensor, Numeric]:
-    variance, mean = var_mean(x, dim, unbiased, keepdim, correction)
-    return op.Sqrt(variance), mean
+    variance, scale, mean = _moments(x, dim, unbiased, keepdim, correction)
+    return times(op.Sqrt(variance), scale), mean
 
 
 @implements(*_overloads(aten.var), compute=RESULT, complex=NATIVE)

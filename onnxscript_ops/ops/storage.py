@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from onnxscript_ops import graph as g
-from onnxscript_ops.errors import Refusal, Unavailable
+from onnxscript_ops.errors import Refusal
 from onnxscript_ops.graph import Dim, Numeric, Tensor, op
 from onnxscript_ops.numerics.gathering import gather_slices
 from onnxscript_ops.numerics.scattering import scatter
@@ -107,9 +107,7 @@ def _reinterpreted(x: Tensor, dtype: torch.dtype) -> Tensor:
     """The same bits as another dtype of the same width. A cast between integers wraps."""
     if not x.is_float and not dtype.is_floating_point:
         return x.to(dtype)
-    if dtype.is_floating_point and dtype not in g.FLOATS and not g.native("BitCast", dtype):
-        raise Unavailable(f"it needs BitCast to {dtype}, which the opset or the target lacks")
-    return op.BitCast(x, to=dtype)
+    return op.BitCast(x, to=dtype, shape=x.shape)
 
 
 def _regrouped(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -11,6 +11,7 @@ from onnxscript_ops.graph import (
     Dim,
     Tensor,
     arange,
+    composite,
     concat,
     constant,
     flatten,
@@ -18,9 +19,7 @@ from onnxscript_ops.graph import (
     isnan,
     item,
     loop,
-    native,
     op,
-    opset,
     reduce_any,
     reduce_max,
     reduce_min,
@@ -102,30 +101,45 @@ def roi_align(
     sampling_ratio: int,
     aligned: bool,
 ) -> Tensor:
-    shape = [rois.shape[0], x.shape[1], pooled_height, pooled_width]
-    if not native("RoiAlign", x.dtype) or (aligned and opset() < 16):
+    sizes = pooled_height, pooled_width
+    return _aligned(
+        x, rois, scale=spatial_scale, sizes=sizes, ratio=sampling_ratio, centred=aligned
+    )
 
-        def align(image: Tensor, box: Tensor) -> list[Tensor]:
-            box = box * spatial_scale - (0.5 if aligned else 0)
-            for axis, count in ((1, pooled_height), (2, pooled_width)):
-                start, extent = box[2 - axis], box[4 - axis] - box[2 - axis]
-                size = (extent if aligned else op.Max(extent, 1)) / count
-                taps = _bin_taps(start, size, count, sampling_ratio, image.shape[axis])
-                image = blend(image, axis, *taps)
-            return [image]
 
-        return reshape(_each_region(x, rois, align)[0], shape)
-    mapping = "half_pixel" if aligned else "output_half_pixel"
+def _pooled(x: Tensor, rois: Tensor, *others: Tensor, sizes: Any, **settings: Any) -> Any:
+    return [(x.dtype, [rois.shape[0], x.shape[1], *sizes])]
+
+
+@composite("AlignedRegions", _pooled)
+def _aligned(
+    x: Tensor, rois: Tensor, *, scale: float, sizes: Any, ratio: int, centred: bool
+) -> Tensor:
     return op.RoiAlign(
         x,
-        rois[:, 1:] * spatial_scale,  # as an attribute it would be rounded to float32
+        rois[:, 1:] * scale,  # as an attribute it would be rounded to float32
         rois[:, 0].to(torch.int64),
-        output_height=pooled_height,
-        output_width=pooled_width,
-        sampling_ratio=max(sampling_ratio, 0),
-        coordinate_transformation_mode=mapping if opset() >= 16 else None,
-        shape=shape,
+        output_height=sizes[0],
+        output_width=sizes[1],
+        sampling_ratio=max(ratio, 0),
+        coordinate_transformation_mode="half_pixel" if centred else "output_half_pixel",
+        shape=[rois.shape[0], x.shape[1], *sizes],
     )
+
+
+@_aligned.without("RoiAlign")
+def _aligned_by_taps(
+    x: Tensor, rois: Tensor, *, scale: float, sizes: Any, ratio: int, centred: bool
+) -> Tensor:
+    def align(image: Tensor, box: Tensor) -> list[Tensor]:
+        box = box * scale - (0.5 if centred else 0)
+        for axis, count in enumerate(sizes, 1):
+            start, extent = box[2 - axis], box[4 - axis] - box[2 - axis]
+            size = (extent if centred else op.Max(extent, 1)) / count
+            image = blend(image, axis, *_bin_taps(start, size, count, ratio, image.shape[axis]))
+        return [image]
+
+    return reshape(_each_region(x, rois, align)[0], [rois.shape[0], x.shape[1], *sizes])
 
 
 def _bin_taps(
@@ -167,12 +181,15 @@ def roi_pool(
         return [where(filled, best, 0), where(best > lowest, place, -1)]
 
     maxima, places = (reshape(y, shape) for y in _each_region(x, rois, pool))
-    if native("MaxRoiPool", x.dtype):
-        sizes = [pooled_height, pooled_width]
-        maxima = op.MaxRoiPool(
-            x, rois, pooled_shape=sizes, spatial_scale=spatial_scale, shape=shape
-        )
-    return maxima, places
+    return _region_maxima(x, rois, maxima, sizes=shape[2:], scale=spatial_scale), places
+
+
+@composite("RegionMaxima", _pooled)
+def _region_maxima(x: Tensor, rois: Tensor, by_loop: Tensor, *, sizes: Any, scale: float) -> Tensor:
+    return op.MaxRoiPool(x, rois, pooled_shape=sizes, spatial_scale=scale, shape=by_loop.shape)
+
+
+_region_maxima.without("MaxRoiPool")(lambda x, rois, by_loop, **settings: by_loop)
 
 
 def _bins(first: Tensor, last: Tensor, count: Dim, length: Dim) -> Tensor:

@@ -1,38 +1,82 @@
-"""The runtimes that a graph can be written for. A target is a table of data."""
+"""The runtimes that a graph can be written for. A target is its tables and its passes, in order."""
 
 from __future__ import annotations
 
 import functools
-import importlib
-import pkgutil
+from collections.abc import Callable
 
-from onnxscript_ops.targets import workarounds
-from onnxscript_ops.targets.lowering import Target
+from onnxscript_ops.errors import ExportError
+from onnxscript_ops.lowering import Pass, Target, optimization
+from onnxscript_ops.lowering.batch_norm import fold_batch_norms
+from onnxscript_ops.lowering.constants import fold_constants
+from onnxscript_ops.lowering.dead_code import remove_dead_nodes
+from onnxscript_ops.lowering.forms import choose_forms
+from onnxscript_ops.lowering.fusions import fuse
+from onnxscript_ops.lowering.half_precision import keep_half_precision
+from onnxscript_ops.lowering.legalization import legalize, spell_for_opset
+from onnxscript_ops.lowering.onnxruntime import (
+    hide_near_norms,
+    keep_residuals_apart,
+    trust_extremes_with_nan,
+    tune_for_onnxruntime,
+)
+from onnxscript_ops.lowering.weights import fold_into_weights
 from onnxscript_ops.targets.tables import Kernels, faults
 
 OLDEST_OPSET = 14
 DEFAULT_OPSET = 20
 DEFAULT_TARGET = "onnxruntime"
 
-#: Name: (newest opset, table of kernels, tables of faults).
-TARGETS: dict[str, tuple[int, str | None, tuple[str, ...]]] = {
-    "onnxruntime": (28, "onnxruntime.kernels.txt", ("onnxruntime.faults.txt",)),
-    "onnxruntime-1.20": (
+FUSE: tuple[Pass, ...] = (optimization(fuse),)
+LEGALIZE: tuple[Pass, ...] = (choose_forms, legalize)
+CLEAN_UP: tuple[Pass, ...] = (
+    remove_dead_nodes,
+    fold_constants,
+    fold_into_weights,
+    fold_batch_norms,
+    remove_dead_nodes,
+    spell_for_opset,
+)
+STANDARD_PASSES = (*FUSE, optimization(keep_half_precision), *LEGALIZE, *CLEAN_UP)
+#: OpenVINO's Max, Min and Clip lose a NaN. What its provider hands back, ONNX Runtime runs.
+OPENVINO_PASSES = (
+    *FUSE,
+    tune_for_onnxruntime,
+    hide_near_norms,
+    *LEGALIZE,
+    keep_residuals_apart,
+    *CLEAN_UP,
+)
+ONNXRUNTIME_PASSES = (
+    *FUSE,
+    trust_extremes_with_nan,
+    tune_for_onnxruntime,
+    hide_near_norms,
+    *LEGALIZE,
+    keep_residuals_apart,
+    *CLEAN_UP,
+)
+
+#: Each is built when it is first asked for, since that reads its tables.
+TARGETS: dict[str, Callable[[str], Target]] = {
+    "onnxruntime": lambda name: Target(
+        name, 28, ONNXRUNTIME_PASSES, Kernels("onnxruntime"), faults("onnxruntime")
+    ),
+    "onnxruntime-1.20": lambda name: Target(
+        name, 21, ONNXRUNTIME_PASSES, Kernels(name), faults("onnxruntime", name)
+    ),
+    # 22 is the newest opset that has passed there; at 28 a causal Attention node crashes.
+    "onnxruntime-cuda": lambda name: Target(
+        name, 22, ONNXRUNTIME_PASSES, Kernels("onnxruntime"), faults("onnxruntime", name)
+    ),
+    "openvino": lambda name: Target(
+        name,
         21,
-        "onnxruntime-1.20.kernels.txt",
-        ("onnxruntime.faults.txt", "onnxruntime-1.20.faults.txt"),
+        OPENVINO_PASSES,
+        Kernels("onnxruntime-1.20"),
+        faults("onnxruntime", "onnxruntime-1.20", name),
     ),
-    "onnxruntime-cuda": (
-        22,  # the newest that has passed there; at 28 a causal Attention node crashes
-        "onnxruntime.kernels.txt",
-        ("onnxruntime.faults.txt", "onnxruntime-cuda.faults.txt"),
-    ),
-    "openvino": (
-        21,
-        "onnxruntime-1.20.kernels.txt",
-        ("onnxruntime.faults.txt", "onnxruntime-1.20.faults.txt", "openvino.faults.txt"),
-    ),
-    "onnx": (28, None, ()),
+    "onnx": lambda name: Target(name, 28, STANDARD_PASSES),
 }
 
 
@@ -40,7 +84,14 @@ TARGETS: dict[str, tuple[int, str | None, tuple[str, ...]]] = {
 def find(name: str) -> Target:
     if name not in TARGETS:
         raise ValueError(f"target must be one of {', '.join(map(repr, TARGETS))}, not {name!r}")
-    for module in pkgutil.iter_modules(workarounds.__path__):
-        importlib.import_module(f"{workarounds.__name__}.{module.name}")
-    newest_opset, kernels, fault_tables = TARGETS[name]
-    return Target(name, newest_opset, Kernels(kernels) if kernels else None, faults(*fault_tables))
+    return TARGETS[name](name)
+
+
+def checked_opset(target: Target, opset: int | None) -> int:
+    opset = DEFAULT_OPSET if opset is None else opset
+    if not isinstance(opset, int) or not OLDEST_OPSET <= opset <= target.newest_opset:
+        raise ExportError(
+            f"opset_version must be from {OLDEST_OPSET} to {target.newest_opset} "
+            f"for target {target.name!r}, not {opset!r}."
+        )
+    return opset

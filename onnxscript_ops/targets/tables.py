@@ -31,12 +31,12 @@ def _dtypes(cell: str) -> frozenset[torch.dtype]:
     return frozenset(getattr(torch, name) for name in cell.split())
 
 
-def faults(*files: str) -> frozenset[tuple[str, torch.dtype]]:
+def faults(*tables: str) -> frozenset[tuple[str, torch.dtype]]:
     """Rows of `operator | dtypes, or * | what is wrong`."""
     return frozenset(
         (op_type, dtype)
-        for file in files
-        for op_type, types, *_ in _rows(file)
+        for table in tables
+        for op_type, types, *_ in _rows(f"{table}.faults.txt")
         for dtype in (dtypes.FROM_ONNX.values() if types == "*" else _dtypes(types))
     )
 
@@ -44,9 +44,9 @@ def faults(*files: str) -> frozenset[tuple[str, torch.dtype]]:
 class Kernels:
     """Rows of `operator | first and last version | type variable | dtypes`."""
 
-    def __init__(self, file: str) -> None:
+    def __init__(self, table: str) -> None:
         self._rows = collections.defaultdict(list)
-        for op_type, versions, variable, types in _rows(file):
+        for op_type, versions, variable, types in _rows(f"{table}.kernels.txt"):
             first, last = map(int, versions.split())
             # A kernel with no last version serves its first alone, not the operator's later ones.
             last = first if last == _NO_LAST_VERSION else last

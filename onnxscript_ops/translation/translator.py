@@ -8,17 +8,16 @@ from typing import Any
 
 import torch
 
-from onnxscript_ops import origin, targets, torch_adapter
-from onnxscript_ops.errors import WRITE_A_TRANSLATION, Refusal, Unavailable, Unsupported
+from onnxscript_ops import origin, torch_adapter
+from onnxscript_ops.errors import WRITE_A_TRANSLATION, Refusal, Unsupported
 from onnxscript_ops.graph import constant, convert
 from onnxscript_ops.graph.builder import Builder
-from onnxscript_ops.registry import WIDE, aten, calls
+from onnxscript_ops.registry import aten, calls
 from onnxscript_ops.registry.declarations import lookup
 from onnxscript_ops.translation import custom, higher_order, mutation, user_writes
 from onnxscript_ops.translation.conformance import conform, stand_in
 from onnxscript_ops.translation.constant_calls import fold
 from onnxscript_ops.translation.decomposition import decompose
-from onnxscript_ops.translation.narrowing import narrowed
 from onnxscript_ops.translation.slots import Slot, fakes, paired, values
 
 _UNKNOWN = object()
@@ -90,31 +89,9 @@ class Translator:
                 self.refused[name, reason].count += 1
             else:
                 way_out = getattr(error, "way_out", WRITE_A_TRANSLATION)
-                if isinstance(error, Unavailable):
-                    way_out = self._setting_that_works(op, args, kwargs, fake) or way_out
                 source = self.builder.origin.get("source", origin.UNKNOWN_SOURCE)
                 self.refused[name, reason] = Unsupported(name, reason, way_out, source)
         return paired(stand_in(fake), fake)
-
-    def _setting_that_works(self, op: Any, args: Any, kwargs: Any, fake: Any) -> str:
-        """Find the lowest opset, or else the target, that can express a call, by trying."""
-        builder = self.builder
-        opset, target = builder.opset, builder.target
-        later = range(opset + 1, targets.find(target.name).newest_opset + 1)
-        trials = [(f"pass opset_version={number} or higher", number, target) for number in later]
-        trials.append(
-            ("pass target='onnx', for a runtime that has it", opset, targets.find("onnx"))
-        )
-        try:
-            for advice, builder.opset, builder.target in trials:
-                try:
-                    self.call(op, args, kwargs, fake)
-                except Refusal:
-                    continue
-                return advice
-            return ""
-        finally:
-            builder.opset, builder.target = opset, target
 
     def call(self, op: Any, args: Any, kwargs: Any, fake: Any) -> Any:
         """The slots for a call's results."""
@@ -162,7 +139,6 @@ class Translator:
             this = calls.Call(op, fakes(slots), fake)
             result = calls.run(translation, this, calls.by_name(op, positional, named))
             if result is not NotImplemented:
-                result = narrowed(result, fake) if translation.compute == WIDE else result
                 result = conform(result, fake, cast=translation.compute is not None)
                 for name, value in this.writes.items():
                     slots[name].write(conform(value, slots[name].fake, cast=True))

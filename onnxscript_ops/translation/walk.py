@@ -11,8 +11,8 @@ import onnx_ir as ir
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
-from onnxscript_ops import targets, torch_adapter
-from onnxscript_ops.errors import ExportError, Refusal, Unsupported
+from onnxscript_ops import torch_adapter
+from onnxscript_ops.errors import ExportError, Refusal
 from onnxscript_ops.graph import Complex, Tensor, constant, op
 from onnxscript_ops.graph.builder import Builder
 from onnxscript_ops.registry.calls import leaves
@@ -28,32 +28,6 @@ class Translated:
     builder: Builder
     #: The inputs and buffers that the program writes to.
     written: list[str]
-
-
-def new_builder(opset: int | None, target_name: str, optimize: bool = True) -> Builder:
-    target = targets.find(target_name)
-    opset = targets.DEFAULT_OPSET if opset is None else opset
-    if not isinstance(opset, int) or not targets.OLDEST_OPSET <= opset <= target.newest_opset:
-        raise ExportError(
-            f"opset_version must be from {targets.OLDEST_OPSET} to {target.newest_opset} "
-            f"for target {target.name!r}, not {opset!r}."
-        )
-    return Builder(opset, target, optimize=optimize)
-
-
-def unsupported(
-    program: torch.export.ExportedProgram,
-    opset: int | None = None,
-    target: str = targets.DEFAULT_TARGET,
-) -> list[Unsupported]:
-    """The operators of a program that `export` would refuse."""
-    try:
-        translate(program, new_builder(opset, target))
-    except ExportError as error:
-        if not error.unsupported:
-            raise
-        return error.unsupported
-    return []
 
 
 def translate(
@@ -93,10 +67,8 @@ def translate(
 
 def raise_refusals(translator: Translator) -> None:
     if refused := list(translator.refused.values()):
-        count = len({entry.op for entry in refused})
-        headline = f"{count} operator{'s' * (count > 1)} cannot be exported faithfully:"
         error = translator.first_error
-        raise ExportError(headline, refused) from (
+        raise ExportError.listing(refused) from (
             error.__cause__ if isinstance(error, Refusal) else error
         )
 

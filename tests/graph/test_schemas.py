@@ -11,8 +11,8 @@ from parameterized import parameterized
 import onnxscript_ops
 from onnxscript_ops import runtimes, targets
 from onnxscript_ops.graph import builder, inference, schemas
-from onnxscript_ops.targets import lowering, tables
-from onnxscript_ops.translation import narrowing
+from onnxscript_ops.lowering import constants, half_precision, legalization
+from onnxscript_ops.targets import tables
 
 PACKAGE = pathlib.Path(onnxscript_ops.__file__).parent
 
@@ -24,7 +24,12 @@ def operator_calls():
             if not isinstance(node, ast.Call):
                 continue
             callee, place = node.func, f"{path.name}:{node.lineno}"
-            keywords = {keyword.arg for keyword in node.keywords} - {None, "shape", "outputs"}
+            keywords = {keyword.arg for keyword in node.keywords} - {
+                None,
+                "shape",
+                "outputs",
+                "tolerant",
+            }
             if isinstance(callee, ast.Attribute) and callee.attr[0].isupper():
                 if ast.unparse(callee.value) in ("op", "g.op"):
                     yield place, callee.attr, len(node.args), keywords
@@ -70,10 +75,12 @@ def test_an_attribute_value_arrived_when_we_think(key, opset):
 
 
 def test_the_sets_of_operators_hold_real_ones():
-    names = inference.BROADCASTING | builder.RANDOM_OPS | narrowing._ROUNDED_ONCE
-    names |= lowering._SELECTING | lowering._NEVER_WIDENED | tables._KEPT_IN_FLOAT16
+    names = (
+        inference.BROADCASTING | builder.RANDOM_OPS | half_precision.ROUNDED_ONCE | constants.FOLDED
+    )
+    names |= legalization._SELECTING | legalization._NEVER_WIDENED | tables._KEPT_IN_FLOAT16
     names |= {op_type for name in targets.TARGETS for op_type, _ in targets.find(name).faults}
-    names |= {op_type for op_type, _ in lowering._workarounds}
+    names |= {op_type for op_type, _ in legalization.workarounds()}
     assert [name for name in names if schemas.signature(name) is None] == []
 
 

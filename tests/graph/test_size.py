@@ -7,9 +7,11 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from onnxscript_ops import runtimes
+from onnxscript_ops import runtimes, targets
 from onnxscript_ops.exporter import naming
 from onnxscript_ops.graph import Size, non_negative, size_max, size_min
+from onnxscript_ops.graph.builder import Builder
+from onnxscript_ops.lowering import lower
 from onnxscript_ops.translation import walk
 
 FUNCTIONS = [
@@ -47,10 +49,11 @@ def test_a_formula_has_the_value_that_python_gives(formula, rows, columns, opset
         expected = compute(formula, {"rows": rows, "columns": columns}, 1)
     except ZeroDivisionError:
         assume(False)
-    with walk.new_builder(opset, "onnxruntime").recording() as builder:
+    with Builder(opset).recording() as builder:
         value, shape = two_axes(builder)
         size = compute(formula, dict(zip(["rows", "columns"], shape)), 0)
         model = walk.assemble(builder, [value], [("size", size)])
+    lower(model.graph, builder, targets.find("onnxruntime"))
     naming.name_everything(model.graph)
     (actual,) = runtimes.resolve().load(ir.to_proto(model)).run({"x": torch.ones(rows, columns)})
     assert actual.item() == expected
@@ -58,7 +61,7 @@ def test_a_formula_has_the_value_that_python_gives(formula, rows, columns, opset
 
 
 def test_algebra_cancels_without_recording_a_node():
-    with walk.new_builder(None, "onnxruntime").recording() as builder:
+    with Builder(20).recording() as builder:
         _, (n, m) = two_axes(builder)
         assert isinstance(n, Size)
         assert (2 * n + 1) - n - n == 1

@@ -6,7 +6,6 @@ import torch
 
 from onnxscript_ops.graph import (
     Tensor,
-    kernel,
     op,
     opset,
     reduce_max,
@@ -14,8 +13,8 @@ from onnxscript_ops.graph import (
     reduce_sum,
     wide,
 )
+from onnxscript_ops.lowering.legalization import kernel, workaround
 from onnxscript_ops.numerics.moments import affine, standardize
-from onnxscript_ops.targets.lowering import workaround
 
 _LAYER_NORMALIZATION_SINCE = 17
 
@@ -48,3 +47,11 @@ def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
 def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
     shifted = x - reduce_max(x, axis, keepdim=True)
     return shifted - op.Log(reduce_sum(op.Exp(shifted), axis, keepdim=True))
+
+
+@workaround("RMSNormalization")
+def rms_normalization(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5) -> Tensor:
+    """ONNX Runtime fuses exactly this spelling, with the weight."""
+    rows = x.to(wide(x.dtype))
+    mean_square = reduce_mean(op.Pow(rows, 2.0), range(axis % x.ndim, x.ndim), keepdim=True)
+    return (rows / op.Sqrt(mean_square + epsilon)).to(scale.dtype) * scale

@@ -8,17 +8,16 @@ from typing import Any
 import torch
 
 from onnxscript_ops.graph import Tensor, dtypes, op, where
-from onnxscript_ops.graph.context import current
-from onnxscript_ops.targets.lowering import workaround
+from onnxscript_ops.lowering.legalization import kernel, workaround
 
 _SMALLEST_NORMAL, _SUBNORMAL_STEP, _OVERFLOW = 2.0**-14, 2.0**-24, 65520.0
 
 
 @workaround("Cast", torch.float32)
-def cast_after_rounding(x: Tensor, to: Any, **attributes: Any) -> list[Tensor]:
+def cast_after_rounding(x: Tensor, to: Any, **attributes: Any) -> Tensor:
     to_float16 = to in (torch.float16, dtypes.to_onnx(torch.float16))
     rounded = _nearest_float16(x) if to_float16 else x
-    return current().record(current().request("Cast", rounded, to=to, **attributes))
+    return kernel("Cast", rounded, to=to, **attributes)
 
 
 def _nearest_float16(x: Tensor) -> Tensor:

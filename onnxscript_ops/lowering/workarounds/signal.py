@@ -18,7 +18,6 @@ from onnxscript_ops.graph import (
     constant,
     flatten,
     is_static,
-    kernel,
     move_axis,
     narrow,
     op,
@@ -30,8 +29,9 @@ from onnxscript_ops.graph import (
     stack,
     take,
 )
+from onnxscript_ops.lowering.forms import steps_in_native_types
+from onnxscript_ops.lowering.legalization import kernel, workaround
 from onnxscript_ops.numerics import attention
-from onnxscript_ops.targets.lowering import workaround
 
 _DFT_SINCE = 17
 
@@ -79,7 +79,7 @@ def attend(
     if sound and q.shape[1] == k.shape[1]:
         return kernel("Attention", q, k, v, mask, **options, shape=[*q.shape[:3], v.shape[3]])
     scale = attention.default_scale(q) if scale is None else scale
-    return attention.attend_in_steps(q, k, v, mask, bool(causal), scale, grouped=True)
+    return steps_in_native_types(q, k, v, mask, causal=bool(causal), scale=scale, grouped=True)
 
 
 def _recurrent(op_type: str, x: Tensor, *inputs: Tensor | None, **options: Any) -> list[Tensor]:

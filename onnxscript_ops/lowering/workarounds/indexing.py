@@ -7,7 +7,8 @@ import math
 import torch
 
 from onnxscript_ops import graph as g
-from onnxscript_ops.graph import Tensor, kernel, op, take, take_along
+from onnxscript_ops.graph import Tensor, op, take, take_along
+from onnxscript_ops.lowering.legalization import kernel, workaround
 from onnxscript_ops.numerics.gathering import (
     element_numbers,
     is_below,
@@ -15,7 +16,6 @@ from onnxscript_ops.numerics.gathering import (
     true_positions,
 )
 from onnxscript_ops.numerics.scattering import reduces_natively
-from onnxscript_ops.targets.lowering import workaround
 
 # What the steps below cost, in units of the time to copy one element. Only speed depends on them.
 _SAVED_PER_ELEMENT = 24  # by ScatterND, against ScatterElements

@@ -13,7 +13,6 @@ from onnxscript_ops.graph import (
     extremes,
     flatten,
     full,
-    kernel,
     op,
     opset,
     permute,
@@ -24,9 +23,9 @@ from onnxscript_ops.graph import (
     reshape,
     take,
 )
+from onnxscript_ops.lowering.legalization import kernel, workaround
 from onnxscript_ops.numerics import interpolation, sliding
 from onnxscript_ops.numerics.resampling import TRIANGLE, neighbours
-from onnxscript_ops.targets.lowering import workaround
 
 
 def _biased(y: Tensor, bias: Tensor | None) -> Tensor:

@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
-from onnxscript_ops.graph import Tensor, constant, full, kernel, op, opset, reduce_sum
+from onnxscript_ops.graph import Tensor, constant, full, op, opset, reduce_sum
 from onnxscript_ops.graph.context import current
-from onnxscript_ops.targets.lowering import workaround
+from onnxscript_ops.lowering.legalization import kernel, workaround
 
 _DTYPES = (torch.float32, torch.float64)
 _LAST_WITH_KERNELS = 21

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from onnxscript_ops.graph import Tensor, flatten, kernel, op
-from onnxscript_ops.targets.lowering import workaround
+from onnxscript_ops.graph import Tensor, flatten, op
+from onnxscript_ops.lowering.legalization import kernel, workaround
 
 
 @workaround("MatMul", torch.float64)

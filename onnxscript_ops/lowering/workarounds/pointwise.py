@@ -6,11 +6,11 @@ import math
 
 import torch
 
-from onnxscript_ops.graph import INTEGERS, Tensor, constant, extremes, kernel, op, take, where
+from onnxscript_ops.graph import INTEGERS, Tensor, constant, extremes, op, take, where
+from onnxscript_ops.lowering.legalization import kernel, workaround
 from onnxscript_ops.numerics import integers
 from onnxscript_ops.numerics.elementary import softplus
 from onnxscript_ops.numerics.special.error_functions import erf
-from onnxscript_ops.targets.lowering import workaround
 
 
 @workaround("Where", torch.bool)

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from onnxscript_ops.graph import Tensor, kernel, op, reduce_all, reshape, take_along, where
+from onnxscript_ops.graph import Tensor, op, reduce_all, reshape, take_along, where
+from onnxscript_ops.lowering.legalization import kernel, workaround
+from onnxscript_ops.lowering.workarounds.reduction import bare_reduction, is_plain, listed_axes
 from onnxscript_ops.numerics.accumulation import reduced_shape
-from onnxscript_ops.targets.lowering import workaround
-from onnxscript_ops.targets.workarounds.reduction import bare_reduction, is_plain, listed_axes
 
 _HALF_WORD = 2**32
 _BEYOND_FLOAT32 = 1e300

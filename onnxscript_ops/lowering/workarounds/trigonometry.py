@@ -6,11 +6,10 @@ import math
 
 import torch
 
-from onnxscript_ops.graph import Tensor, kernel, op, opset, where
-from onnxscript_ops.graph.context import current
+from onnxscript_ops.graph import Tensor, op, opset, where
+from onnxscript_ops.lowering.legalization import kernel, workaround
+from onnxscript_ops.lowering.target import active
 from onnxscript_ops.numerics.elementary import copysign, is_odd, log1p, minus_one_if
-from onnxscript_ops.targets import find
-from onnxscript_ops.targets.lowering import workaround
 
 #: Their sum is π to 110 bits, and the first two have so few that small multiples are exact.
 _PI_PARTS = (3.141592653589214, 5.792147943239499e-13, 4.464828201491624e-25)
@@ -41,7 +40,7 @@ def cos(x: Tensor) -> Tensor:
 
 
 def _rough_cosine(x: Tensor) -> Tensor:
-    kernels = find(current().target.name).kernels
+    kernels = active.get().target.kernels
     if kernels is None or kernels.runs("Cos", opset(), "T", x.dtype):
         return kernel("Cos", x)
     return 1 - 2 * kernel("Sin", x * 0.5) ** 2

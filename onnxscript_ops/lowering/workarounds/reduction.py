@@ -14,13 +14,12 @@ from onnxscript_ops.graph import (
     axes_of,
     full,
     isfinite,
-    kernel,
     op,
     reshape,
     where,
 )
+from onnxscript_ops.lowering.legalization import kernel, workaround
 from onnxscript_ops.numerics.accumulation import as_rows, count_over, fold, reduced_shape, running
-from onnxscript_ops.targets.lowering import workaround
 
 #: The most terms that the float32 kernels may add up. Equal terms are the worst case, and are then
 #: off by 4e-5. Along the last axes, the kernel keeps several partial sums and so drifts later.

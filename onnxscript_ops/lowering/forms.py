@@ -1,0 +1,114 @@
+"""Chooses the form of a composite by the kernels that the opset and the target have."""
+
+from __future__ import annotations
+
+import torch
+
+from onnxscript_ops.graph import Tensor, expand, is_static, narrow, op, reshape, wide
+from onnxscript_ops.graph.context import opset
+from onnxscript_ops.graph.schemas import signature
+from onnxscript_ops.lowering.fusions import either_way
+from onnxscript_ops.lowering.legalization import native
+from onnxscript_ops.lowering.rewriting import Rules
+from onnxscript_ops.numerics.attention import attend_in_steps, unexpanded
+
+choose_forms = Rules("choose_forms")
+
+
+def steps_in_native_types(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    *,
+    causal: bool,
+    scale: float,
+    grouped: bool,
+) -> Tensor:
+    """A half type stays where the target computes in it. Elsewhere nothing is rounded early."""
+    products, scores = (
+        q.dtype if native(name, q.dtype) else wide(q.dtype) for name in ("MatMul", "Add")
+    )
+    y = attend_in_steps(
+        q.to(products), k.to(products), v.to(products), mask, causal, scale, grouped, dtype=scores
+    )
+    return y.to(q.dtype)
+
+
+@choose_forms.replacing("DotProductAttention")
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    *,
+    causal: bool,
+    scale: float,
+    grouped: bool,
+) -> Tensor:
+    if not _fits_one_node(q, k, v, scale, grouped):
+        return steps_in_native_types(q, k, v, mask, causal=causal, scale=scale, grouped=grouped)
+    result, dtype = q.dtype, q.dtype if native("MatMul", q.dtype) else wide(q.dtype)
+    q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    if mask is not None:  # Attention pads a mask that is short of keys, and kernels want each query
+        mask = unexpanded(mask)
+        mask = mask.to(dtype) if mask.is_float else mask
+        mask = expand(mask, [*(1, 1, *mask.shape[:-2])[-2:], q.shape[2], k.shape[2]])
+    shape = [*q.shape[:3], v.shape[3]]
+    return op.Attention(q, k, v, mask, is_causal=int(causal), scale=scale, shape=shape).to(result)
+
+
+def _fits_one_node(q: Tensor, k: Tensor, v: Tensor, scale: float, grouped: bool) -> bool:
+    """Whether ONNX's Attention can say it."""
+    return (
+        signature("Attention", opset()) is not None
+        and q.dtype != torch.float64  # the scale is a float32 attribute
+        and q.ndim == k.ndim == v.ndim == 4
+        and q.shape[0] == k.shape[0] == v.shape[0]
+        and k.shape[1] == v.shape[1]
+        and (grouped or q.shape[1] == k.shape[1])
+        and is_static(q.shape[1], k.shape[1], q.shape[3], v.shape[3])
+        and 0 not in (*q.shape, *k.shape, *v.shape)
+        and scale > 0
+    )
+
+
+def _has_equal_halves(table: Tensor) -> bool:
+    """Whether the last axis is provably some vector twice over."""
+    if table.value is not None:
+        first, second = table.value.chunk(2, -1)
+        return torch.equal(first, second)
+    if parts := table.made_by("Concat"):
+        on_last_axis = table.attribute("axis") in (-1, table.ndim - 1)
+        return on_last_axis and len(parts) == 2 and parts[0].ir is parts[1].ir
+    for source, factor in either_way(table, "Mul"):
+        if factor.shape == ():
+            return _has_equal_halves(source)
+    for op_type in ("Cast", "Cos", "Sin", "Expand", "Reshape", "Unsqueeze", "Squeeze"):
+        if (operands := table.made_by(op_type)) and operands[0].has_shape:
+            return operands[0].shape[-1:] == table.shape[-1:] and _has_equal_halves(operands[0])
+    return False
+
+
+@choose_forms.replacing("Rotary")
+def _rotary_node(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor | None:
+    if x.ndim != 4 or not native("RotaryEmbedding", x.dtype) or cos.shape != sin.shape:
+        return None
+    sizes = (1,) * (4 - cos.ndim) + cos.shape
+    head_axis = next((axis for axis in (1, 2) if sizes[axis] == 1), None)
+    if head_axis is None or not isinstance(x.shape[head_axis], int) or sizes[3] != x.shape[3]:
+        return None
+    if not (_has_equal_halves(cos) and _has_equal_halves(sin)):
+        return None
+    length, half = x.shape[3 - head_axis], x.shape[3] // 2
+    cos, sin = (
+        expand(
+            narrow(reshape(table, [sizes[0], sizes[3 - head_axis], sizes[3]]), 2, 0, half),
+            [x.shape[0], length, half],
+        )
+        for table in (cos, sin)
+    )
+    if head_axis == 1:
+        return op.RotaryEmbedding(x, cos, sin)
+    rows = reshape(x, [*x.shape[:2], x.shape[2] * x.shape[3]])
+    return reshape(op.RotaryEmbedding(rows, cos, sin, num_heads=x.shape[2]), x.shape)

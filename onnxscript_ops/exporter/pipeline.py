@@ -137,7 +137,10 @@ def export(
     if verify:
         from onnxscript_ops.verify import verify_export
 
-        verify_export(program, *edges.examples(captured))
+        if captured is model:
+            verify_export(program, *edges.examples(captured))
+        else:
+            verify_export(program, *edges.given, model=model)
     if not metadata:
         for node in graph.all_nodes():
             node.metadata_props.clear()

@@ -42,8 +42,8 @@ class Signature:
         for label, names in (("input_names", input_names), ("output_names", output_names)):
             if isinstance(names, str) or not all(isinstance(n, str) and n for n in names or ()):
                 raise ExportError(f"{label} must be a list of names, not {names!r}.")
-        self._given = args, dict(kwargs or {})
-        self.args, self.kwargs = objects.opened(self._given)
+        self.given = args, dict(kwargs or {})
+        self.args, self.kwargs = objects.opened(self.given)
         self.input_names, self.output_names = list(input_names or ()), list(output_names or ())
         self.dynamic_shapes, self.dynamic_axes = dynamic_shapes, dynamic_axes or {}
         #: For each flattened input, its dynamic axes.
@@ -75,7 +75,7 @@ class Signature:
                     shapes = axes.as_dynamic_shapes(parameters, *call[1:], self._entries)
                 return capture.capture(module, self.args, self.kwargs, shapes)
 
-        with objects.closing_inputs(module, self._given) as counters:
+        with objects.closing_inputs(module, self.given) as counters:
             try:
                 program = attempt()
             except ExportError:

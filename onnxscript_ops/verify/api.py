@@ -4,27 +4,27 @@ from __future__ import annotations
 
 import os
 import pathlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import onnx
 import torch
 
 from onnxscript_ops import runtimes
+from onnxscript_ops.capture.adapters import objects
 from onnxscript_ops.verify import breakdown
 from onnxscript_ops.verify.diagnosis import Diagnosis, Settings
 from onnxscript_ops.verify.difference import Tolerance
 from onnxscript_ops.verify.errors import InputError, one_line
 from onnxscript_ops.verify.inputs import feeds
-from onnxscript_ops.verify.inputs.sizes import Resizer
 from onnxscript_ops.verify.onnx_graph import loading
 from onnxscript_ops.verify.onnx_graph.graph import Graph
 from onnxscript_ops.verify.references import provenance
-from onnxscript_ops.verify.references.pytorch import TorchReference
+from onnxscript_ops.verify.references.eager import EagerModel
 from onnxscript_ops.verify.references.reference import RuntimeReference
 from onnxscript_ops.verify.references.replay import Replay
-from onnxscript_ops.verify.reporting.findings import Run
 from onnxscript_ops.verify.reporting.report import Report, VerificationError
+from onnxscript_ops.verify.verification import Verification
 
 
 def verify(
@@ -32,6 +32,7 @@ def verify(
     args: Sequence[Any] | torch.Tensor | None = None,
     kwargs: Mapping[str, Any] | None = None,
     *,
+    model: Callable[..., Any] | None = None,
     runtime: str | runtimes.Runtime = "onnxruntime",
     rtol: float | None = None,
     atol: float | None = None,
@@ -46,10 +47,13 @@ def verify(
     Args:
         program: From `onnxscript_ops.export` or `torch.onnx.export`.
         args, kwargs: The model's inputs; by default those that it was exported with.
+        model: The module or function that was exported, which is left unchanged. Without it the
+            reference is the captured program, which shares whatever the capture got wrong.
         runtime: See `onnxscript_ops.runtimes.resolve`. It runs in a process of its own.
         rtol, atol: By default they follow each tensor's dtype and magnitude, and a larger
             difference passes if it is shown to be only rounding. Given here, they are binding.
-        other_sizes: Also try larger and smaller inputs, where the shapes are dynamic.
+        other_sizes: Also try other inputs: larger and smaller ones, those on the other side of
+            each branch, and with `model` of each assumption and range, and sizes of 1.
         thorough: Check every operator even when the outputs agree.
         threads: The runtime's. One thread would hide a kernel that races.
         timeout: Seconds after which a load or a run counts as a hang.
@@ -64,19 +68,24 @@ def verify(
         raise InputError(
             "verify needs an ONNXProgram with its exported_program; for a bare model use compare."
         )
-    replay = Replay(program.exported_program)
+    replay = Replay(program.exported_program, asserting=model is None)
     if isinstance(args, torch.Tensor):
         args = (args,)
     if not args and not kwargs:
         args, kwargs = program.exported_program.example_inputs or ((), {})
-    arguments = replay.flatten(args or (), kwargs or {})
+    example = tuple(args or ()), dict(kwargs or {})
+    arguments = replay.flatten(*objects.opened(example))
+    replay.follow_autocast(arguments)
+    eager = None if model is None else EagerModel(model, replay, example)
     with Diagnosis(runtime, settings) as diagnosis:
-        graph = Graph(program.model)
-        reference = TorchReference(graph, replay, arguments)
-        diagnosis.explain(reference, diagnosis.run(reference))
-        if other_sizes:
-            _try_other_sizes(diagnosis, reference)
-        if not diagnosis.report.ok and not provenance.describes(graph, replay.nodes):
+        graph, assumptions = Graph(program.model), getattr(program, "assumptions", [])
+        verification = Verification(diagnosis, graph, replay, arguments, eager, assumptions)
+        if verification.check_given():
+            if other_sizes:
+                verification.check_other_sizes()
+            verification.check_branches(with_other_values=other_sizes)
+        has_wrong_nodes = any(c.blame != "capture" for c in diagnosis.report.culprits)
+        if has_wrong_nodes and not provenance.describes(graph, replay.nodes):
             diagnosis.note(
                 "The model's nodes are not marked as coming from this program, "
                 "so a fault in the translation cannot be narrowed down."
@@ -152,19 +161,3 @@ def compare(
                 f"{' on generated inputs, so give inputs or sizes' * drawn}: {one_line(failure)}."
             ) from None
         return diagnosis.report
-
-
-def _try_other_sizes(diagnosis: Diagnosis, given: TorchReference) -> None:
-    resizer = Resizer(given.replay, given.arguments)
-
-    def run(arguments: list[Any]) -> tuple[TorchReference, Run]:
-        reference = TorchReference(given.graph, given.replay, arguments)
-        result = diagnosis.run(reference)
-        if not result.agrees:
-            resizer.check_guards(arguments)
-        return reference, result
-
-    for reference, result in resizer.others(run):
-        diagnosis.explain(reference, result)
-    if unvaried := resizer.unvaried():
-        diagnosis.note(f"No other size was found that PyTorch runs for {', '.join(unvaried)}.")

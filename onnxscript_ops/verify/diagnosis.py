@@ -63,6 +63,7 @@ class Diagnosis(contextlib.ExitStack):
         )
         self._session: runtimes.Session | runtimes.RuntimeFailure | None = None
         self._found: list[tuple[Fault, Culprit]] = []
+        self._of_capture: list[Culprit] = []
 
     def start(self, runtime: str | runtimes.Runtime) -> runtimes.Runtime:
         if not isinstance(runtime, str):
@@ -72,7 +73,7 @@ class Diagnosis(contextlib.ExitStack):
 
     def run(self, reference: Reference) -> Run:
         """The model untouched and optimized, as its user will run it."""
-        outcome = self._deployed(reference.graph, reference.feeds, reference.outputs)
+        outcome = self.deployed(reference.graph, reference.feeds, reference.outputs)
         if isinstance(outcome, runtimes.RuntimeFailure):
             differences = dict.fromkeys(reference.outputs, Difference.of_failure(outcome))
             return Run(describe_inputs(reference.feeds), differences)
@@ -83,13 +84,23 @@ class Diagnosis(contextlib.ExitStack):
                 differences[name] = measure_form(got, expected)
         return Run(describe_inputs(reference.feeds), differences)
 
+    def probe(self, reference: Reference) -> Probe:
+        return Probe(reference, self.runtime, self.settings.tolerance, self.settings.threads)
+
+    def add(self, reference: Reference, run: Run, culprit: Culprit | None = None) -> None:
+        """Add a run in which no node is in question, with its fault of the capture, if any."""
+        self.report.reference = reference.name
+        self.report.runs.append(run)
+        if culprit and all(culprit.source != known.source for known in self._of_capture):
+            self._of_capture.append(culprit)
+            self._conclude()
+
     def explain(self, reference: Reference, run: Run) -> None:
         """Add the run to the report, with the reasons for whatever differs in it."""
         report = self.report
-        report.reference = reference.name
-        report.runs.append(run)
-        probe = Probe(reference, self.runtime, self.settings.tolerance, self.settings.threads)
-        if len(report.runs) == 1:
+        self.add(reference, run)
+        probe = self.probe(reference)
+        if report._tracer is None:
             self._check_placement(reference)
             report._tracer = functools.partial(_trace_later, probe)
         random = any(d.detail.startswith("random") for d in run.outputs.values())
@@ -106,7 +117,6 @@ class Diagnosis(contextlib.ExitStack):
             if not any(_overlap(fault, known) for known, _ in self._found):
                 self._found.append((fault, self._culprit(fault, probe, run)))
         self._found.sort(key=lambda pair: pair[0].piece.nodes[-1:])
-        report.culprits = [culprit for _, culprit in self._found]
         drifts = not (self._found or run.agrees or report.drift)
         if drifts or (first and faults) or not report.trace:
             report.trace = _trace(search, [fault for fault, _ in self._found])
@@ -114,7 +124,13 @@ class Diagnosis(contextlib.ExitStack):
             report.drift = _amplifier(search, report.trace, run)
         if self._found:
             report.drift = None
-        report.ok = not self._found and not (report.drift and self.settings.tolerance.explicit)
+        self._conclude()
+
+    def _conclude(self) -> None:
+        report = self.report
+        # The trace numbers the faults of nodes from 0, so those come first.
+        report.culprits = [*(culprit for _, culprit in self._found), *self._of_capture]
+        report.ok = not report.culprits and not (report.drift and self.settings.tolerance.explicit)
 
     def note(self, text: str) -> None:
         if text not in self.report.notes:
@@ -125,7 +141,7 @@ class Diagnosis(contextlib.ExitStack):
         drift = self.report.drift
         return drift is not None and run.error.relative <= 2 * drift.error.relative < 0.01
 
-    def _deployed(self, graph: Graph, feeds: Values, outputs: Sequence[str]) -> Outcome:
+    def deployed(self, graph: Graph, feeds: Values, outputs: Sequence[str]) -> Outcome:
         if self._session is None:
             path = graph.path
             if list(outputs) != graph.outputs:
@@ -183,7 +199,10 @@ class Diagnosis(contextlib.ExitStack):
             way_out = advice.advise(verdict, fault.difference.symptom)
             fault = dataclasses.replace(fault, piece=verdict.piece)
         evidence = verdict.evidence
-        if run is not self.report.runs[0]:
+        given = self.report.runs[0]
+        if run.inputs != given.inputs and not any(
+            c.inputs == given.inputs for c in self._of_capture
+        ):
             evidence += " It is right at the given sizes, so one of them may be baked in."
         return make_culprit(
             probe, fault, verdict.blame, run.inputs, evidence, way_out, verdict, ops

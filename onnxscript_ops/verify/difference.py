@@ -22,6 +22,7 @@ _BITS = {
     torch.float16: torch.int16,
     torch.bfloat16: torch.int16,
 }
+_SMALLEST_MASK, _GAP = 64, 16
 # Says nothing, and names a temporary file.
 _PREAMBLE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:")
 _SYMPTOMS = {
@@ -59,7 +60,7 @@ class Tolerance:
 class Difference:
     """The size of an error. Relative errors are to `|expected|` plus the typical magnitude."""
 
-    symptom: str = ""  # none, or: values, shape, dtype, load, run, crash, hang
+    symptom: str = ""  # none, or: values, shape, dtype, load, run, crash, hang, stop
     detail: str = "equal"
     absolute: float = 0.0  # of the worst element
     relative: float = 0.0  # of the worst element
@@ -94,16 +95,30 @@ def describe(tensor: torch.Tensor) -> str:
 
 
 def typical_magnitude(tensor: torch.Tensor) -> float:
-    """The root mean square, leaving out NaN, infinity and the extremes that stand in for it."""
-    limit = torch.finfo(tensor.dtype).max / 2 if tensor.is_floating_point() else math.inf
-    norm = torch.linalg.vector_norm(_wide(tensor)).item()
-    if 1e-12 < norm < limit:  # no square has overflowed, and none that matters has vanished
-        return norm / math.sqrt(tensor.numel())
-    magnitude = _wide(tensor).abs()
-    if magnitude.numel() and not magnitude.max() < limit:
-        magnitude = magnitude[magnitude < limit]
-    largest = magnitude.max().item() if magnitude.numel() else 0.0
-    return largest * (magnitude / largest).square().mean().sqrt().item() if largest else 0.0
+    """The root mean square, leaving out NaN, infinity, and masks such as -1e9."""
+    magnitude = _wide(tensor).abs().flatten()
+    if len(magnitude) and not magnitude.max() < _SMALLEST_MASK:
+        limit = torch.finfo(tensor.dtype).max / 2 if tensor.is_floating_point() else math.inf
+        magnitude = _without_masks(magnitude[magnitude < limit])
+    largest = magnitude.max().item() if len(magnitude) else 0.0
+    if not largest:
+        return 0.0
+    return (
+        largest * torch.linalg.vector_norm(magnitude / largest).item() / math.sqrt(len(magnitude))
+    )
+
+
+def _without_masks(magnitude: torch.Tensor) -> torch.Tensor:
+    """A mask is large, and far above all else. However many elements it has, it is not typical."""
+    while len(magnitude) and (largest := magnitude.max()) >= _SMALLEST_MASK:
+        is_large = magnitude > largest / _GAP
+        rest = magnitude[~is_large]
+        if not len(rest) or rest.max() * _GAP > magnitude[is_large].min():
+            break
+        if not rest.any():  # zeros have no scale of their own
+            return magnitude.clamp(max=1)
+        magnitude = rest
+    return magnitude
 
 
 def measure_form(actual: torch.Tensor, expected: torch.Tensor) -> Difference:

@@ -53,3 +53,20 @@ def test_jitter_keeps_ties_round_numbers_and_exact_halves():
     exact = torch.tensor([0.0, 2.5, -96.0, INF])
     assert torch.equal(jitter(exact, 1e-6, 0), exact)
     assert torch.equal(jitter(sample().half(), 0, 0), sample().half())
+
+
+@pytest.mark.parametrize("mask", [-1e9, -1e4, -100.0])
+@pytest.mark.parametrize("masked", [1, 50, 98])
+@pytest.mark.parametrize("added", [False, True])
+def test_a_mask_does_not_widen_the_tolerance_for_the_rest(mask, masked, added):
+    x = sample(100) / 100
+    expected = torch.where(torch.arange(100) < masked, mask + x * added, x)
+    expected[0] = 2 * mask
+    assert measure(expected * (1 + 1e-6), expected, Tolerance()).agrees
+    flipped = torch.cat([expected[:-1], -x[-1:]])
+    assert not measure(flipped, expected, Tolerance()).agrees
+
+
+def test_large_values_with_a_spread_are_no_mask():
+    x = sample(100) * 1e6
+    assert measure(x + 1, x, Tolerance()).agrees

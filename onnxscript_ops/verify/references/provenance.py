@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, cast
 import onnx
 import torch
 
-from onnxscript_ops.verify.onnx_graph.graph import Graph
+from onnxscript_ops.verify.onnx_graph.graph import Graph, all_nodes
 from onnxscript_ops.verify.references import regions
 
 _STOCK = "pkg.torch.onnx."
@@ -64,6 +64,16 @@ def of_fx_node(node: torch.fx.Node) -> Origin:
         _users_frame(node.meta.get("stack_trace") or ""),
         node.name,
     )
+
+
+def source_of_branch(node: onnx.NodeProto) -> str | None:
+    """None for an If that is part of an operator's translation, and no branch of the model."""
+    origin = of_onnx_node(node)
+    if origin is None or origin.op.rpartition(".")[2] != "cond":
+        return None
+    # `torch.cond` leaves no line of the user's on its own node, only on those inside it.
+    sources = (each.source for each in map(of_onnx_node, all_nodes([node])) if each)
+    return next((source for source in sources if source[:1] not in "<"), node.name)
 
 
 def is_ours(graph: Graph) -> bool:

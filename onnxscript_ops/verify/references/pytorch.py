@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from onnxscript_ops.runtimes.tensors import TORCH_TYPES
 from onnxscript_ops.verify.difference import describe, jitter
-from onnxscript_ops.verify.errors import InputError, one_line
+from onnxscript_ops.verify.errors import InputError
 from onnxscript_ops.verify.onnx_graph.graph import Graph, Piece, Values
 from onnxscript_ops.verify.references import provenance
 from onnxscript_ops.verify.references.provenance import Link, Origin
@@ -23,6 +23,8 @@ _SYMBOLIC = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class TorchReference(Reference):
+    """The values inside the graph come from the captured program, and the outputs from `expect`."""
+
     def __init__(self, graph: Graph, replay: Replay, arguments: Sequence[Any]) -> None:
         self.name = f"PyTorch {torch.__version__}"
         self.graph, self.replay, self.arguments = graph, replay, arguments
@@ -32,16 +34,42 @@ class TorchReference(Reference):
         self.feeds = {name: self._as_onnx(name, passed[node]) for name, node in inputs}
         for name, node in inputs:
             self._check_same_input(name, _traced(node))
+        self._input_nodes = inputs
+        self._output_nodes = _pair(graph.outputs, replay.outputs, "outputs")
+        ends = inputs + self._output_nodes
+        self._ends = [(name, Link(node.name)) for name, node in ends if isinstance(node, Node)]
+
+    def expect(self, results: list[Any]) -> str:
+        """Take the model's or the program's results to be right. Says so if they do not fit."""
+        mine = [x for x in results if x is not None]
+        count = sum(node is not None for node in self.replay.outputs)
+        if len(mine) != count:
+            return f"gives {count} results, expected {len(mine)}"
+        self.expected = self._as_outputs(mine)
+        return ""
+
+    @functools.cached_property
+    def captured(self) -> list[torch.Tensor] | Exception:
+        """The outputs by the captured program, or its error."""
         try:
-            results = replay.run(arguments)
+            return self._as_outputs([x for x in self.replay.run(self.arguments) if x is not None])
         except Exception as error:
-            raise InputError(f"PyTorch cannot run these inputs: {one_line(error)}.") from error
-        outputs = _pair(graph.outputs, replay.outputs, "outputs")
-        returned = {id(node): result for node, result in zip(replay.outputs, results)}
-        self.expected = [self._as_onnx(name, returned[id(node)]) for name, node in outputs]
-        self._ends = [
-            (n, Link(node.name)) for n, node in inputs + outputs if isinstance(node, Node)
-        ]
+            return error
+
+    def axis_labels(self) -> dict[tuple[int, int], str]:
+        """The graph's names for dynamic axes, by the position of the argument and the axis."""
+        return {
+            (self.replay.inputs.index(node), axis): dim.dim_param
+            for name, node in self._input_nodes
+            for axis, dim in enumerate(self.graph.declared[name].tensor_type.shape.dim)
+        }
+
+    def _as_outputs(self, results: list[Any]) -> list[torch.Tensor]:
+        nodes = [node for node in self.replay.outputs if node is not None]
+        unpaired, outputs = zip(nodes, results), []
+        for name, node in self._output_nodes:  # they are among `nodes`, in the same order
+            outputs.append(self._as_onnx(name, next(x for n, x in unpaired if n is node)))
+        return outputs
 
     @functools.cached_property
     def recorded(self) -> dict[Node, Any]:
@@ -116,7 +144,8 @@ class TorchReference(Reference):
             return
 
     def is_random(self, piece: Piece) -> bool:
-        if not self.replay.random:
+        # A run of the program tells which of its nodes draw numbers.
+        if isinstance(self.captured, Exception) or not self.replay.random:
             return False
         return super().is_random(piece) or not self.replay.random.isdisjoint(self.calls(piece))
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,11 +18,16 @@ from onnxscript_ops.verify.references import regions
 
 Hook = Callable[[Node, Any], Any]
 _UNINITIALIZED = ("aten.empty", "aten.new_empty")
+_ASSERTIONS = ("aten._assert", "aten.sym_constrain_range")
+_HALVES = (torch.bfloat16, torch.float16)
 
 
 class Replay:
-    def __init__(self, program: torch.export.ExportedProgram) -> None:
-        self.program = program
+    """Without `asserting` it runs past the program's assertions, as a graph without them does."""
+
+    def __init__(self, program: torch.export.ExportedProgram, asserting: bool = True) -> None:
+        self.program, self._asserting = program, asserting
+        self._autocast: torch.dtype | None = None
         self.graph = regions.inlined(program.graph_module)
         self.nodes = {node.name: node for node in self.graph.nodes}
         signature = program.graph_signature
@@ -61,6 +67,49 @@ class Replay:
             _check_argument(node, value)
         return flat
 
+    @functools.cached_property
+    def _traced(self) -> list[torch.Tensor]:
+        values = (node.meta.get("val") for node in self.graph.nodes)
+        return [x for x in values if isinstance(x, torch.Tensor)]
+
+    @functools.cached_property
+    def device(self) -> str:
+        return next((x.device.type for x in self._traced if not (x.is_cpu or x.is_meta)), "cpu")
+
+    @functools.cached_property
+    def possible_autocasts(self) -> list[torch.dtype | None]:
+        """The dtypes of a `torch.autocast` that may have been around the export. None is none."""
+        dtypes = {x.dtype for x in self._traced if x.is_floating_point()}
+        return [None, *(half for half in _HALVES if half in dtypes and len(dtypes) > 1)]
+
+    def follow_autocast(self, arguments: Sequence[Any]) -> None:
+        """Find the setting under which each node gives the dtype that it gave at export."""
+
+        def same_dtype(node: Node, result: Any) -> Any:
+            traced = node.meta.get("val")
+            if isinstance(traced, torch.Tensor) and traced.dtype != result.dtype:
+                raise TypeError
+            return result
+
+        for dtype in self.possible_autocasts if self.possible_autocasts[1:] else ():
+            self._autocast = dtype
+            with contextlib.suppress(Exception):
+                self.run(arguments, same_dtype)
+                return
+        self._autocast = None
+
+    def is_within_guards(self, arguments: Sequence[Any]) -> bool:
+        """Whether the program was captured for such sizes, by PyTorch's own check. Slow."""
+        args, kwargs = self.program.call_spec.in_spec.unflatten(map_tensors(torch.clone, arguments))
+        module = self.program.module()
+        buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
+        try:
+            with self._settings():
+                torch.func.functional_call(module, buffers, args, kwargs)
+        except (AssertionError, RuntimeError):
+            return False
+        return True
+
     def run(self, arguments: Sequence[Any], hook: Hook | None = None) -> list[Any]:
         """The outputs. Arguments, buffers and the random generator are left as they were."""
         given = {**self.stored, **dict(zip(self.inputs, arguments))}
@@ -97,8 +146,7 @@ class Replay:
         last_reader = {source: node for node in calls for source in node.all_input_nodes}
         kept = set(wanted)
         interpreter = torch.fx.Interpreter(self.program.graph_module, garbage_collect_values=False)
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)  # so that every run draws the same numbers
+        with self._settings():
             # Copies, as batch norm updates its statistics without its schema saying so.
             env = interpreter.env = {
                 node: given[node]
@@ -114,7 +162,16 @@ class Replay:
                         del env[source]
         return {node: env[node] for node in wanted}
 
+    @contextlib.contextmanager
+    def _settings(self) -> Iterator[None]:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)  # so that every run draws the same numbers
+            with autocasting(self.device, self._autocast):
+                yield
+
     def _call(self, interpreter: torch.fx.Interpreter, node: Node) -> Any:
+        if not self._asserting and str(node.target).startswith(_ASSERTIONS):
+            return None
         # The tag is not enough: attention has it, and draws nothing without dropout.
         tags = getattr(node.target, "tags", [torch.Tag.nondeterministic_seeded])
         before = torch.get_rng_state() if torch.Tag.nondeterministic_seeded in tags else None
@@ -125,6 +182,11 @@ class Replay:
         if drew or str(node.target).startswith(_UNINITIALIZED):
             self.random.add(node)
         return result
+
+
+def autocasting(device: str, dtype: torch.dtype | None) -> torch.autocast:
+    """With None, it switches off one that the caller is in."""
+    return torch.autocast(device, dtype, enabled=dtype is not None)
 
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], result: Any) -> Any:

@@ -8,6 +8,7 @@ from onnxscript_ops.verify.difference import Difference, worst
 from onnxscript_ops.verify.localization.blame import Verdict
 
 BLAME = {
+    "capture": "the capture",
     "translation": "the translation",
     "kernel": "the runtime's kernel",
     "optimizer": "the runtime's graph optimizer",
@@ -94,6 +95,8 @@ class Findings:
     handed_back: list[str] = dataclasses.field(default_factory=list)  # nodes that ran on the CPU
     notes: list[str] = dataclasses.field(default_factory=list)
     trace: list[Point] = dataclasses.field(default_factory=list)  # once operators were checked
+    stops: list[Culprit] = dataclasses.field(default_factory=list)  # at declared assumptions
+    unreached: list[str] = dataclasses.field(default_factory=list)  # sides of branches
 
     def __bool__(self) -> bool:
         """So that `assert verify(...)` means what it says."""
@@ -103,6 +106,14 @@ class Findings:
     def headline(self) -> str:
         if count := len(self.culprits):
             return f"Differs: {count} fault{'s' * (count > 1)}"
-        if self.drift is not None:
-            return "Agrees up to rounding" if self.ok else "Differs, by rounding only"
-        return "Agrees" if self.ok else "Differs"
+        if not self.ok:
+            return "Differs" if self.drift is None else "Differs, by rounding only"
+        count = len(self.stops)
+        stops = f", and stops at {count} assumption{'s' * (count > 1)}" if count else ""
+        return f"Agrees{' up to rounding' * (self.drift is not None)}{stops}"
+
+    def entries(self, most: int | None = None) -> list[tuple[str, Culprit]]:
+        """All that is shown in full, each with the words that go before its operator."""
+        numbered = [(f"{n}. ", culprit) for n, culprit in enumerate(self.culprits[:most], 1)]
+        drift = [("Rounding grows most at ", self.drift)] if self.drift else []
+        return [*numbered, *(("Stops at an ", stop) for stop in self.stops), *drift]

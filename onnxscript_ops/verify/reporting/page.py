@@ -16,9 +16,7 @@ _LOWEST = -9  # the power of ten at the foot of the plot, where exact results li
 
 def render(report: Findings) -> str:
     template = importlib.resources.files(__package__).joinpath("templates/page.html")
-    cards = [_card(f"{n}. ", c, f"culprit-{n}") for n, c in enumerate(report.culprits, 1)]
-    if report.drift is not None:
-        cards.append(_card("Rounding grows most at ", report.drift, "drift"))
+    cards = [_card(*entry, f"culprit-{n}") for n, entry in enumerate(report.entries(), 1)]
     return string.Template(template.read_text(encoding="utf-8")).substitute(
         headline=escape(report.headline),
         verdict="good" if report.ok else "bad",

@@ -31,8 +31,7 @@ class Report(Findings):
         lines = [f"{self.headline}. {self.runtime} against {self.reference}."]
         for run in self.runs:
             lines += ["", *_wrap("", f"On {run.inputs}:"), *_outputs(run)]
-        numbered = [(f"{n}. ", culprit) for n, culprit in enumerate(self.culprits[:_SHOWN], 1)]
-        for label, culprit in numbered + [("Grows most at ", d) for d in [self.drift] if d]:
+        for label, culprit in self.entries(_SHOWN):
             lines += ["", label + culprit.op]
             for key, text in culprit.facts():
                 lines += _wrap(f"   {key:8}", text)

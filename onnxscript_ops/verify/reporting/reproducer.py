@@ -37,7 +37,8 @@ Tensors = dict[str, torch.Tensor]
 def write(culprit: Culprit, folder: pathlib.Path, weights: bool) -> pathlib.Path:
     writing.check_new_folder(folder)
     verdict = culprit._verdict
-    assert verdict is not None
+    if verdict is None:
+        raise InputError("The fault is the capture's, so there is no wrong node to reproduce.")
     probe, piece = verdict.probe, verdict.piece
     values = probe.reference.values
     if verdict.whole_file:

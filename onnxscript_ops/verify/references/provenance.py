@@ -71,7 +71,7 @@ def source_of_branch(node: onnx.NodeProto) -> str | None:
     origin = of_onnx_node(node)
     if origin is None or origin.op.rpartition(".")[2] != "cond":
         return None
-    # `torch.cond` leaves no line of the user's on its own node, only on those inside it.
+    # `torch.cond` is traced from generated code, so its own node may have no line of the user's.
     sources = (each.source for each in map(of_onnx_node, all_nodes([node])) if each)
     return next((source for source in sources if source[:1] not in "<"), node.name)
 

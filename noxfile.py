@@ -156,13 +156,19 @@ def sweep(session: nox.Session) -> None:
     run(session, project(session), "-m", "benchmarks.sweep", *session.posargs)
 
 
-def runtime_package(session: nox.Session, requirement: str) -> Path:
-    """An environment with one build of ONNX Runtime, since builds cannot share one."""
+@nox.session(python=False)
+def census(session: nox.Session) -> None:
+    """Count the OpInfo operators that each exporter gets right: -- float32 --stride 10"""
+    run(session, project(session), "-m", "benchmarks.census", *session.posargs)
+
+
+def runtime_package(session: nox.Session, *requirements: str) -> Path:
+    """An environment with one runtime, since builds of ONNX Runtime cannot share one."""
 
     def install(folder: Path) -> None:
-        pip(session, new_python(session, folder), requirement)
+        pip(session, new_python(session, folder), *requirements)
 
-    return prepared(session.name, requirement, install)
+    return prepared(session.name, " ".join(requirements), install)
 
 
 def on_runtime(session: nox.Session, runtime: str, target: str, share: str, **env: str) -> None:
@@ -189,6 +195,16 @@ def openvino(session: nox.Session) -> None:
     place = str(runtime_package(session, "onnxruntime-openvino==1.24.1"))
     runtime = f"onnxruntime:OpenVINO@{place}"
     on_runtime(session, runtime, "openvino", "1/16", ONNXSCRIPT_OPS_OPENVINO=place)
+
+
+@nox.session(python=False)
+def openvino_native(session: nox.Session) -> None:
+    """Run the consistency suite on OpenVINO itself."""
+    # Its one other dependency reports usage over the network.
+    place = str(runtime_package(session, "--no-deps", "numpy", "packaging", "openvino==2026.5.1"))
+    on_runtime(
+        session, f"openvino@{place}", "openvino", "1/16", ONNXSCRIPT_OPS_NATIVE_OPENVINO=place
+    )
 
 
 @nox.session(python=False)
@@ -220,6 +236,16 @@ def with_versions(
 def torch(session: nox.Session, pins: Sequence[str]) -> None:
     """Run the tests with one version of PyTorch, and with the later one torchvision's too."""
     with_versions(session, torch=pins)
+
+
+@nox.session(reuse_venv=True)
+def vision(session: nox.Session) -> None:
+    """Test torchvision's operators: nms, roi_align and the rest of tests/ops/test_vision.py."""
+    python = session.virtualenv.bin + os.sep + "python"
+    install_torch(session, python, *LATER_TORCH)
+    pip(session, python, "pytest", "--editable", ".")
+    run(session, python, "-c", "import torchvision.ops")  # or else the tests would only be skipped
+    pytest(session, python, "tests/ops/test_vision.py", "--quiet", *session.posargs)
 
 
 @nox.session(reuse_venv=True)

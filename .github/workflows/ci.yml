@@ -24,7 +24,7 @@ jobs:
         sessions: [test]
         include:
           - os: ubuntu-latest
-            sessions: lint typecheck ort_1_20
+            sessions: lint typecheck ort_1_20 vision
     env:
       PYTHONUTF8: "1"
     steps:

@@ -184,6 +184,9 @@ class Verification:
             evidence += f" The graph assumes `{entry.condition}`, and the run did not stop."
             advice = "Keep to the assumption, or use a runtime that stops at its check."
         source = parting.branch or parting.line
+        if not source and any(known.blame == "capture" for known in self._report.culprits):
+            return self._diagnosis.add(reference, run)  # nothing tells it from that one
+        source = source or parting.last
         self._diagnosis.add(
             reference, run, _culprit(parting.op, source, error, run, evidence, advice)
         )

@@ -39,6 +39,7 @@ class Parting:
     op: str = "the model"  # the PyTorch function whose result differs first
     line: str = ""  # which calls it
     branch: str = ""  # the last before it that goes another way than for the example
+    last: str = ""  # where neither is known: the last line that computes a tensor
 
 
 def locate(
@@ -57,8 +58,10 @@ def locate(
         before = list(steps.jumps)[: first.jumps if first else None]
         new = [jump[0] for jump in before if jump[0] in known and jump not in usual.jumps]
         branch = origin.place(*new[-1]) if new else ""
-    if first is None:
-        return Parting(branch=branch)
+    if first is None:  # each tensor is there, by chance or in the wrong place
+        return Parting(
+            branch=branch, last=origin.place(*steps.results[-1].line) if steps.results else ""
+        )
     return Parting(first.op, origin.place(*first.line), branch)
 
 

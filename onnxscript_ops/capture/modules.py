@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 
 from onnxscript_ops import torch_adapter
-from onnxscript_ops.errors import ExportError
+from onnxscript_ops.capture.adapters import decompiler, torchscript
 
 
 class _Function(torch.nn.Module):
@@ -24,10 +24,10 @@ class _Function(torch.nn.Module):
 
 
 def as_module(model: Any) -> torch.nn.Module:
-    if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):
-        raise ExportError(
-            "torch.export cannot capture TorchScript: pass the nn.Module that it was made from."
-        )
+    if isinstance(model, torch.jit.ScriptModule):
+        return torchscript.unscripted(model)
+    if isinstance(model, torch.jit.ScriptFunction):
+        return _Function(decompiler.as_python(model))
     if not callable(model):
         raise TypeError(
             f"model must be an nn.Module or an ExportedProgram, not {type(model).__name__}"

@@ -20,15 +20,17 @@ from onnxscript_ops.graph import (
     loop,
     narrow,
     op,
+    positions,
     reshape,
     stack,
     take,
     transpose,
+    where,
     wide,
 )
 from onnxscript_ops.numerics.moments import affine
 from onnxscript_ops.ops.dropout import dropout as drop
-from onnxscript_ops.registry import RESULT, WIDE, aten, implements
+from onnxscript_ops.registry import RESULT, WIDE, AsIs, aten, implements, when_defined
 
 State = Sequence[Tensor]  # the hidden state and, for an LSTM, the cell's
 
@@ -96,7 +98,7 @@ def _is_zero(x: Tensor) -> bool:
 
 
 def _layer_as_node(
-    kind: _Kind, x: Tensor, state: State, directions: list[_Weights]
+    kind: _Kind, x: Tensor, lengths: Tensor | None, state: State, directions: list[_Weights]
 ) -> tuple[Tensor, State]:
     count, width = len(directions), int(directions[0].hidden.shape[1])
     gates = len(kind.gate_order)
@@ -114,7 +116,7 @@ def _layer_as_node(
         reordered([w.input for w in directions], [gates * width, x.shape[2]]),
         reordered([w.hidden for w in directions], [gates * width, width]),
         reordered(biases, [2 * gates * width]) if biases else None,
-        None,
+        None if lengths is None else lengths.to(torch.int32),
         *(None if _is_zero(part) else part for part in state),
         hidden_size=width,
         direction="bidirectional" if count == 2 else "forward",
@@ -125,7 +127,9 @@ def _layer_as_node(
     return flatten(transpose(y, 1, 2), 2), final
 
 
-def _scan(kind: _Kind, x: Tensor, state: State, weights: _Weights) -> tuple[Tensor, State]:
+def _scan(
+    kind: _Kind, x: Tensor, is_real: Tensor | None, state: State, weights: _Weights
+) -> tuple[Tensor, State]:
     from_input = _linear(x, weights.input, weights.input_bias)
     recurrent = weights.hidden.mT
     projection = None if weights.projection is None else weights.projection.mT
@@ -134,6 +138,8 @@ def _scan(kind: _Kind, x: Tensor, state: State, weights: _Weights) -> tuple[Tens
         from_hidden = affine(state[0] @ recurrent, None, weights.hidden_bias)
         hidden, *rest = kind.step(from_input[time], from_hidden, state)
         hidden = hidden if projection is None else hidden @ projection
+        if is_real is not None:
+            hidden, *rest = (where(is_real[time], *pair) for pair in zip([hidden, *rest], state))
         return [hidden, *rest, hidden]
 
     *final, y = loop(x.shape[0], step, state)
@@ -142,26 +148,27 @@ def _scan(kind: _Kind, x: Tensor, state: State, weights: _Weights) -> tuple[Tens
 
 
 def _layer_as_loops(
-    kind: _Kind, x: Tensor, state: State, directions: list[_Weights]
+    kind: _Kind, x: Tensor, lengths: Tensor | None, state: State, directions: list[_Weights]
 ) -> tuple[Tensor, State]:
     outputs, finals = [], []
     for index, weights in enumerate(directions):
         time = [0] * index  # the second direction runs backwards
-        y, final = _scan(kind, flip(x, time), [part[index] for part in state], weights)
+        is_real = None if lengths is None else flip(positions(x.shape, 0) < lengths[:, None], time)
+        y, final = _scan(kind, flip(x, time), is_real, [part[index] for part in state], weights)
         outputs.append(flip(y, time))
         finals.append(final)
     return concat(outputs, 2), [stack(parts, 0) for parts in zip(*finals)]
 
 
 def _layer(
-    kind: _Kind, x: Tensor, state: State, directions: list[_Weights]
+    kind: _Kind, x: Tensor, lengths: Tensor | None, state: State, directions: list[_Weights]
 ) -> tuple[Tensor, State]:
     first = directions[0]
     if first.projection is not None or not is_static(*first.hidden.shape):
-        return _layer_as_loops(kind, x, state, directions)
+        return _layer_as_loops(kind, x, lengths, state, directions)
     if x.dtype != torch.float64 and kind is not _ELMAN_RELU:
-        return _layer_as_node(kind, x, state, directions)
-    y, *final = _unusual_layer(kind)(x, *state, *(w for each in directions for w in each))
+        return _layer_as_node(kind, x, lengths, state, directions)
+    y, *final = _unusual_layer(kind)(x, lengths, *state, *(w for each in directions for w in each))
     return y, final
 
 
@@ -170,14 +177,16 @@ def _unusual_layer(kind: _Kind) -> Callable[..., list[Tensor]]:
     """One that a runtime may have no sound kernel for, so that it takes a Loop."""
     states, fields = 1 + (kind is _LSTM), len(_Weights._fields)
 
-    def kinds(x: Tensor, *rest: Tensor) -> Any:
+    def kinds(x: Tensor, lengths: Any, *rest: Tensor) -> Any:
         count, batch, width = rest[0].shape
         shapes = [[x.shape[0], batch, count * width], *(part.shape for part in rest[:states])]
         return [(x.dtype, shape) for shape in shapes]
 
-    def unpacked(form: Callable[..., Any], x: Tensor, *rest: Any) -> list[Tensor]:
+    def unpacked(form: Callable[..., Any], x: Tensor, lengths: Any, *rest: Any) -> list[Tensor]:
         starts = range(states, len(rest), fields)
-        y, final = form(kind, x, rest[:states], [_Weights(*rest[i : i + fields]) for i in starts])
+        y, final = form(
+            kind, x, lengths, rest[:states], [_Weights(*rest[i : i + fields]) for i in starts]
+        )
         return [y, *final]
 
     layer = composite(f"{kind.op_type}Layer", kinds)(functools.partial(unpacked, _layer_as_node))
@@ -189,6 +198,30 @@ def _grouped(params: Sequence[Tensor], groups: int, has_biases: bool) -> list[_W
     size = len(params) // groups
     rows: list[list[Any]] = [list(params[at : at + size]) for at in range(0, len(params), size)]
     return [_Weights(*(row if has_biases else [*row[:2], None, None, *row[2:]])) for row in rows]
+
+
+def _network(
+    kind: _Kind,
+    x: Tensor,
+    lengths: Tensor | None,
+    hx: State,
+    params: Sequence[Tensor],
+    has_biases: bool,
+    num_layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+) -> list[Tensor]:
+    dtype = x.dtype if x.dtype == torch.float16 else wide(x.dtype)  # few kernels take bfloat16
+    initial, count = [part.to(dtype) for part in hx], 1 + bidirectional
+    weights = _grouped([p.to(dtype) for p in params], num_layers * count, has_biases)
+    x, finals = x.to(dtype), []
+    for first in range(0, len(weights), count):
+        x = drop(x, dropout, train) if first else x
+        state = [narrow(part, 0, first, count) for part in initial]
+        x, final = _layer(kind, x, lengths, state, weights[first : first + count])
+        finals.append(final)
+    return [x, *(concat(parts, 0) for parts in zip(*finals))]
 
 
 def _register(kind: _Kind, network_op: Any, cell_op: Any) -> None:
@@ -204,17 +237,13 @@ def _register(kind: _Kind, network_op: Any, cell_op: Any) -> None:
         bidirectional: bool,
         batch_first: bool,
     ) -> list[Tensor]:
-        dtype = x.dtype if x.dtype == torch.float16 else wide(x.dtype)  # few kernels take bfloat16
-        initial = [part.to(dtype) for part in ([hx] if isinstance(hx, Tensor) else hx)]
-        count = 1 + bidirectional
-        weights = _grouped([p.to(dtype) for p in params], num_layers * count, has_biases)
-        x, finals = (transpose(x, 0, 1) if batch_first else x).to(dtype), []
-        for first in range(0, len(weights), count):
-            x = drop(x, dropout, train) if first else x
-            state = [narrow(part, 0, first, count) for part in initial]
-            x, final = _layer(kind, x, state, weights[first : first + count])
-            finals.append(final)
-        return [transpose(x, 0, 1) if batch_first else x, *(concat(p, 0) for p in zip(*finals))]
+        x, initial = (
+            transpose(x, 0, 1) if batch_first else x,
+            [hx] if isinstance(hx, Tensor) else hx,
+        )
+        settings = has_biases, num_layers, dropout, train, bidirectional
+        y, *final = _network(kind, x, None, initial, params, *settings)
+        return [transpose(y, 0, 1) if batch_first else y, *final]
 
     @implements(cell_op, compute=WIDE)
     def cell(
@@ -234,3 +263,25 @@ _register(_LSTM, aten.lstm.input, aten.lstm_cell.default)
 _register(_GRU, aten.gru.input, aten.gru_cell.default)
 _register(_ELMAN_TANH, aten.rnn_tanh.input, aten.rnn_tanh_cell.default)
 _register(_ELMAN_RELU, aten.rnn_relu.input, aten.rnn_relu_cell.default)
+
+
+@when_defined("onnxscript_ops::recurrent")
+def _register_packed(packet: Any) -> None:
+    kinds = {"LSTM": _LSTM, "GRU": _GRU, "RNN_TANH": _ELMAN_TANH, "RNN_RELU": _ELMAN_RELU}
+
+    @implements(packet, compute=RESULT)
+    def over_packed_sequences(
+        mode: str,
+        x: Tensor,
+        lengths: AsIs,
+        hx: Sequence[Tensor],
+        params: Sequence[Tensor],
+        has_biases: bool,
+        num_layers: int,
+        dropout: float,
+        train: bool,
+        bidirectional: bool,
+    ) -> list[Tensor]:
+        settings = has_biases, num_layers, dropout, train, bidirectional
+        y, *final = _network(kinds[mode], x, lengths, hx, params, *settings)
+        return [where(positions(y.shape, 0) < lengths[:, None], y, 0), *final]

@@ -6,6 +6,7 @@ import contextvars
 import dataclasses
 import functools
 import inspect
+import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ import torch
 
 from onnxscript_ops.errors import Refusal
 from onnxscript_ops.graph import Complex, Size, Tensor, constant, convert, full_like, wide
+from onnxscript_ops.graph.foreign import Untyped
 from onnxscript_ops.registry.declarations import COMMON, PARTWISE, WIDE, Translation
 
 #: Arguments that cannot change a result's values.
@@ -128,9 +130,20 @@ def run(translation: Translation, this: Call, arguments: dict[str, Any]) -> Any:
     try:
         if translation.complex == PARTWISE and is_complex(bound, this.fake_result):
             return _run_partwise(translation, this, bound, {parameters[n][0] for n in operands})
-        return translation.function(**bound)
+        return _typed(translation, this, translation.function(**bound), this.fake_result)
     finally:
         _current.reset(token)
+
+
+def _typed(translation: Translation, this: Call, result: Any, fake: Any) -> Any:
+    """What no schema gives a type, such as another domain's node, has the one that is expected."""
+    if isinstance(result, list | tuple) and isinstance(fake, list | tuple):
+        pairs = itertools.zip_longest(result, fake[: len(result)])
+        return [_typed(translation, this, *pair) for pair in pairs]
+    if not isinstance(result, Untyped) or not isinstance(fake, torch.Tensor):
+        return result
+    is_widened = translation.compute == WIDE and wide(fake.dtype) == this.dtype
+    return result.typed(this.dtype if is_widened else fake.dtype, [None] * fake.ndim)
 
 
 def is_complex(arguments: Any, fake_result: Any) -> bool:

@@ -114,6 +114,14 @@ def when_defined(name: str) -> Callable[[Callable[[Any], None]], None]:
     return _waiting.setdefault(name, []).append
 
 
+_finders: list[Callable[[Any], Callable[..., Any] | None]] = []
+
+
+def fallback(find: Callable[[Any], Callable[..., Any] | None]) -> None:
+    """Ask `find` for the translation of each overload that has none registered."""
+    _finders.append(find)
+
+
 def _load() -> None:
     _load_families()
     for name in list(_waiting):
@@ -127,7 +135,10 @@ def lookup(op: Any, is_complex: bool) -> Translation | None:
     _load_families()
     if (op, is_complex) not in _table and getattr(op, "namespace", "aten") != "aten":
         _load()
-    return _table.get((op, is_complex), [None])[-1]
+    if (op, is_complex) in _table:
+        return _table[op, is_complex][-1]
+    found = (find(op) for find in _finders if hasattr(op, "_schema") and not is_complex)
+    return next((Translation(function, None, None) for function in found if function), None)
 
 
 def declarations() -> dict[tuple[Any, bool], list[Translation]]:

@@ -261,11 +261,6 @@ def test_a_tensor_attribute_that_the_model_writes_is_left_as_it_was():
     assert program(torch.ones(2))[0].tolist() == [2, 2]
 
 
-def test_torchscript_is_refused_in_a_sentence():
-    with pytest.raises(ExportError, match="pass the nn.Module"):
-        export(torch.jit.trace(nn.ReLU(), torch.ones(2)), torch.ones(2))
-
-
 def test_two_exports_in_two_threads():
     models, x = [small_network() for _ in range(4)], torch.randn(2, 4)
     with concurrent.futures.ThreadPoolExecutor(2) as pool:

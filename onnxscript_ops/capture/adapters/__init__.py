@@ -7,10 +7,32 @@ from collections.abc import Iterator
 
 import torch
 
-from onnxscript_ops.capture.adapters import objects
+from onnxscript_ops.capture.adapters import (
+    arrays,
+    derivatives,
+    flex,
+    objects,
+    packed,
+    recapture,
+    sparse,
+    symbolic,
+    torchscript,
+)
+from onnxscript_ops.torch_adapter import interception
+from onnxscript_ops.torch_adapter.jagged import jagged_tensors
 
 
 @contextlib.contextmanager
 def adapted(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    with objects.opening_outputs(model):
+    """Each adapter waits at the calls that it serves, and costs other models nothing."""
+    with contextlib.ExitStack() as stack:
+        for adapter in (arrays, derivatives, flex, packed, sparse, symbolic):
+            stack.enter_context(adapter.adapting())
+        stack.enter_context(interception.data_attribute())
+        stack.enter_context(jagged_tensors(lambda: recapture.need(derivatives.whole_forward)))
+        stack.enter_context(interception.no_checkpointing())
+        stack.enter_context(torchscript.adapting(model))
+        stack.enter_context(objects.opening_outputs(model))
+        for needed in recapture.needed():
+            stack.enter_context(needed(model))
         yield model

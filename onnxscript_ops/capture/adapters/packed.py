@@ -1,0 +1,157 @@
+"""Packed sequences. Beside each we keep its padded form, which is all that most graphs need."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import rnn
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from onnxscript_ops.torch_adapter import interception
+from onnxscript_ops.torch_adapter.redirection import redirected
+
+#: For `batch_sizes`: the lengths, and which steps of which sequences are real.
+_layouts = WeakTensorKeyDictionary()
+#: For `data`: its version, the `batch_sizes` that it goes with, and its padded form.
+_padded_forms = WeakTensorKeyDictionary()
+
+
+@contextlib.contextmanager
+def adapting() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(interception.sequence_kernels(_pack, _pad_sequence))
+        stack.enter_context(redirected(rnn.pad_packed_sequence, _pad_packed))
+        for network in (nn.LSTM, nn.GRU, nn.RNN):
+            forward = _taking_packed(network.forward)
+            stack.enter_context(interception.replaced(network, "forward", forward))
+        yield
+
+
+@torch.library.custom_op("onnxscript_ops::recurrent", mutates_args=())
+def recurrent(
+    mode: str,
+    x: Tensor,
+    lengths: Tensor,
+    hx: Sequence[Tensor],
+    params: Sequence[Tensor],
+    has_biases: bool,
+    num_layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+) -> list[Tensor]:
+    """A recurrent network over padded sequences, time first and longest first."""
+    packed = rnn.pack_padded_sequence(x, lengths)
+    settings = params, has_biases, num_layers, dropout, train, bidirectional
+    y, *final = getattr(torch, mode.lower())(*packed[:2], hx if hx[1:] else hx[0], *settings)
+    return [rnn.pad_packed_sequence(packed._replace(data=y), total_length=x.shape[0])[0], *final]
+
+
+@recurrent.register_fake
+def _(mode: str, x: Tensor, lengths: Tensor, hx: Sequence[Tensor], *settings: Any) -> list[Tensor]:
+    y = x.new_empty(*x.shape[:2], hx[0].shape[2] * (1 + settings[-1]))
+    return [y, *(h.new_empty(h.shape) for h in hx)]
+
+
+def _version(x: Tensor) -> int:
+    return 0 if x.is_inference() else x._version
+
+
+def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+    padded = x.transpose(0, 1) if batch_first else x
+    is_real = torch.arange(padded.shape[0], device="cpu")[:, None] < lengths
+    counts = is_real.sum(1)
+    batch_sizes = counts[counts > 0]
+    _layouts[batch_sizes] = lengths, is_real.to(x.device)
+    return _data(padded, batch_sizes), batch_sizes
+
+
+def _layout(batch_sizes: Tensor) -> tuple[Tensor, Tensor]:
+    if batch_sizes not in _layouts:  # the model was handed a sequence that is packed already
+        is_real = torch.arange(batch_sizes[0].item(), device="cpu") < batch_sizes[:, None]
+        _layouts[batch_sizes] = is_real.sum(0), is_real
+    return _layouts[batch_sizes]
+
+
+def _data(padded: Tensor, batch_sizes: Tensor) -> Tensor:
+    data = padded[_layout(batch_sizes)[1]]
+    _padded_forms[data] = _version(data), id(batch_sizes), padded.clone()
+    return data
+
+
+def _padded(sequence: rnn.PackedSequence) -> Tensor:
+    """Time first. What stands in the padding is unspecified."""
+    *made_for, padded = _padded_forms.get(sequence.data, [None])
+    if made_for == [_version(sequence.data), id(sequence.batch_sizes)]:
+        return padded
+    is_real = _layout(sequence.batch_sizes)[1]
+    return sequence.data[is_real.flatten().cumsum(0).view(is_real.shape) - 1]
+
+
+def _pad_packed(
+    original: Callable[..., Any],
+    sequence: rnn.PackedSequence,
+    batch_first: bool = False,
+    padding_value: float = 0.0,
+    total_length: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    padded, (lengths, _) = _padded(sequence), _layout(sequence.batch_sizes)
+    longest = lengths.max().item()
+    if total_length is not None:
+        torch._check(longest <= total_length, lambda: "total_length is below the longest length")
+    steps = torch.arange(longest if total_length is None else total_length, device="cpu")
+    is_padding = (steps[:, None] >= lengths).to(padded.device)
+    padded = padded.index_select(0, steps.clamp(max=padded.shape[0] - 1).to(padded.device))
+    padded = padded.masked_fill(is_padding[(..., *[None] * (padded.ndim - 2))], padding_value)
+    if (order := sequence.unsorted_indices) is not None:
+        padded, lengths = padded.index_select(1, order), lengths[order.cpu()]
+    return padded.transpose(0, 1) if batch_first else padded, lengths
+
+
+def _taking_packed(forward: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(forward)
+    def on_either(self: Any, input: Any, hx: Any = None) -> Any:
+        if not isinstance(input, rnn.PackedSequence):
+            return forward(self, input, hx)
+        x, (lengths, _) = _padded(input), _layout(input.batch_sizes)
+        widths = [self.proj_size or self.hidden_size] + [self.hidden_size] * (self.mode == "LSTM")
+        if hx is None:
+            rows = self.num_layers * (1 + self.bidirectional)
+            state = [x.new_zeros(rows, x.shape[1], width) for width in widths]
+        else:
+            hx = self.permute_hidden(hx, input.sorted_indices)
+            state = list(hx) if widths[1:] else [hx]
+        params = [weight for layer in self.all_weights for weight in layer]
+        settings = self.bias, self.num_layers, self.dropout, self.training, self.bidirectional
+        y, *final = recurrent(self.mode, x, lengths, state, params, *settings)
+        hidden = self.permute_hidden(
+            tuple(final) if final[1:] else final[0], input.unsorted_indices
+        )
+        return input._replace(data=_data(y, input.batch_sizes)), hidden
+
+    return on_either
+
+
+def _pad_sequence(
+    original: Callable[..., Tensor],
+    sequences: Sequence[Tensor],
+    batch_first: bool = False,
+    padding_value: float = 0.0,
+    padding_side: str = "right",
+) -> Tensor:
+    if not sequences or padding_side not in ("left", "right"):
+        return original(sequences, batch_first, padding_value, padding_side)
+    longest = functools.reduce(torch.sym_max, (x.shape[0] for x in sequences))
+
+    def padded(x: Tensor) -> Tensor:
+        missing = longest - x.shape[0]
+        ends = (missing, 0) if padding_side == "left" else (0, missing)
+        x = x.to(sequences[0].dtype)
+        return nn.functional.pad(x, (0, 0) * (x.ndim - 1) + ends, value=padding_value)
+
+    return torch.stack([padded(x) for x in sequences], 0 if batch_first else 1)

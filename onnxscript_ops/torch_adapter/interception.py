@@ -1,0 +1,133 @@
+"""The places inside PyTorch at which the adapters of a capture take over."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.utils.checkpoint
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorConverter
+from torch.fx.experimental import proxy_tensor
+from torch.utils import _python_dispatch
+
+from onnxscript_ops.torch_adapter.patches import patch
+from onnxscript_ops.torch_adapter.redirection import redirected
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """As `mock.patch.object`, also for an attribute that is inherited or found by `__getattr__`."""
+    own = vars(owner).get(name, replaced)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        delattr(owner, name) if own is replaced else setattr(owner, name, own)
+
+
+@contextlib.contextmanager
+def on_real_tensors() -> Iterator[None]:
+    """Inside a capture: operators compute, and are not recorded."""
+    with _python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+def is_traced(x: Any) -> bool:
+    return isinstance(x, FakeTensor)
+
+
+@patch("torch.export traces the forward of an autograd.Function, and ignores its symbolic")
+def functions_with_symbolic(adapter: Callable[..., Any]) -> Iterator[None]:
+    base = torch.autograd.function._SingleLevelFunction
+
+    def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+        forward = super(base, function).apply
+        if hasattr(function, "symbolic") and proxy_tensor.get_proxy_mode():
+            return adapter(function, forward, args, kwargs)
+        return forward(*args, **kwargs)
+
+    # Function.apply calls this one, also where it was bound to a name before the capture.
+    with replaced(base, "apply", classmethod(apply)):
+        yield
+
+
+@patch("`.data` gives a tensor that the tracer has never seen, and setting it goes unrecorded")
+def data_attribute() -> Iterator[None]:
+    plain: Any = torch._C.TensorBase.data
+
+    def read(x: FakeTensor) -> torch.Tensor:
+        return x.detach() if proxy_tensor.get_proxy_mode() else plain.__get__(x)
+
+    def write(x: FakeTensor, value: torch.Tensor) -> None:
+        if (mode := proxy_tensor.get_proxy_mode()) is None:
+            return plain.__set__(x, value)
+        slot = proxy_tensor.get_proxy_slot(x, mode.tracer, None)
+        is_given = slot is not None and slot.proxy.node.op in ("placeholder", "get_attr")
+        if is_given and (x.dtype, x.shape) == (value.dtype, value.shape):
+            x.detach().copy_(value)  # so that it counts as a write to an input or to state
+        elif is_given:
+            raise RuntimeError("setting .data changes the shape or dtype of an input or a weight")
+        else:
+            value = value.detach()
+            slot = proxy_tensor.get_proxy_slot(value, mode.tracer)
+            plain.__set__(x, value)
+            mode.tracer.tensor_tracker[x] = slot
+
+    with replaced(FakeTensor, "data", property(read, write)):
+        yield
+
+
+@patch("Reentrant checkpointing reads the state of the generator, which a capture does not have")
+def no_checkpointing() -> Iterator[None]:
+    checkpoint = inspect.unwrap(torch.utils.checkpoint.checkpoint)
+    own = {"preserve_rng_state", *checkpoint.__kwdefaults__}
+
+    def call(original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **{name: x for name, x in kwargs.items() if name not in own})
+
+    with redirected(checkpoint, call):
+        yield
+
+
+@patch("The kernels that pack and pad sequences read their lengths")
+def sequence_kernels(pack: Callable[..., Any], pad: Callable[..., Any]) -> Iterator[None]:
+    pad = functools.partial(pad, torch._C._nn.pad_sequence)
+    with (
+        replaced(torch._VF, "_pack_padded_sequence", pack),
+        replaced(torch._C._nn, "pad_sequence", pad),
+    ):
+        yield
+
+
+@patch("A sparse constant would be captured as an input that ONNX lacks")
+def sparse_constants(notify: Callable[[], Any]) -> Iterator[None]:
+    convert = FakeTensorConverter.from_real_tensor
+
+    def watching(converter: Any, mode: Any, t: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            if t.layout != torch.strided and not t.is_nested:
+                notify()
+        return convert(converter, mode, t, *args, **kwargs)
+
+    with mock.patch.object(FakeTensorConverter, "from_real_tensor", watching):
+        yield
+
+
+@patch("A fake tensor has no NumPy array")
+def numpy_methods(methods: dict[str, Callable[..., Any]]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for name, method in methods.items():
+            stack.enter_context(replaced(FakeTensor, name, method))
+        yield
+
+
+def numpy_on_tensors() -> Any:
+    """PyTorch's implementation of NumPy's interface."""
+    from torch import _numpy
+
+    return _numpy

@@ -1,0 +1,30 @@
+"""Replaces a Python function for a while, under every name that it has been imported as."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+def _forwarding(*args: Any, **kwargs: Any) -> Any:
+    replacement: Any = "the replacement"
+    return replacement(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def redirected(function: Any, replacement: Callable[..., Any]) -> Iterator[None]:
+    """Calls of `function`, which is no closure, go to `replacement(original, *args, **kwargs)`."""
+    code, attributes = function.__code__, function.__dict__
+    original = types.FunctionType(code, function.__globals__, None, function.__defaults__)
+    original.__kwdefaults__ = function.__kwdefaults__
+    target, template = functools.partial(replacement, original), _forwarding.__code__
+    constants = tuple(target if x == "the replacement" else x for x in template.co_consts)
+    function.__code__ = template.replace(co_consts=constants)
+    function.__dict__ = {"__wrapped__": original, **attributes}  # for inspect.signature
+    try:
+        yield
+    finally:
+        function.__code__, function.__dict__ = code, attributes

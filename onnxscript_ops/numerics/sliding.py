@@ -77,10 +77,12 @@ def from_attributes(
 
 def attributes(windows: Sequence[Window]) -> dict[str, Any]:
     """ONNX's `strides`, `pads` and `dilations`."""
+    dilations = [window.dilation for window in windows]
     return {
         "strides": [window.stride for window in windows],
         "pads": [window.before for window in windows] + [window.after for window in windows],
-        "dilations": [window.dilation for window in windows],
+        # ONNX Runtime cannot load a quantized AveragePool that has this attribute.
+        "dilations": None if set(dilations) == {1} else dilations,
     }
 
 

@@ -153,6 +153,11 @@ _SQUEEZES = [
     for packet in (torch.ops.aten.squeeze, torch.ops.aten.squeeze_copy)
     for overload in ("default", "dim", "dims")
 ]
+_FAKE_QUANTIZERS = [
+    torch.ops.aten.fake_quantize_per_tensor_affine.default,
+    torch.ops.aten.fake_quantize_per_tensor_affine.tensor_qparams,
+    torch.ops.aten.fake_quantize_per_channel_affine.default,
+]
 #: Composite operators whose own kernels look at the data, or at a dynamic length.
 _KERNELS: dict[Any, Any] = {
     torch.ops.aten.ctc_loss.IntList: _ctc_loss,
@@ -160,6 +165,7 @@ _KERNELS: dict[Any, Any] = {
     torch.ops.aten.cov.default: _covariance,
     torch.ops.aten.corrcoef.default: _covariance,
     torch.ops.aten.istft.default: _istft,
+    **dict.fromkeys(_FAKE_QUANTIZERS, lambda x, *grid: torch.empty_like(x)),
     **{network: _recurrent(network) for network in _NETWORKS},
 }
 

@@ -1,12 +1,15 @@
 """The command line of the consistency suite. It imports little, so that any test starts quickly."""
 
 import argparse
+import os
 import re
 import zlib
 
 import pytest
 
 from tests.consistency import untraceable
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or the runtimes report their use
 
 DTYPES = """float32 float64 float16 bfloat16 int64 int32 int16 int8 uint8 bool complex64
     complex128""".split()

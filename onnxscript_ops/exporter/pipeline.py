@@ -20,6 +20,7 @@ from onnxscript_ops.exporter.program import Program
 from onnxscript_ops.exporter.progress import stage
 from onnxscript_ops.graph.builder import EXCLUSIVE, Builder
 from onnxscript_ops.lowering import listing_all_refusals, lower
+from onnxscript_ops.ops.block_quantization import opset_for_blocks
 from onnxscript_ops.registry.declarations import overload_of
 from onnxscript_ops.translation import walk
 
@@ -105,6 +106,8 @@ def export(
     with EXCLUSIVE, capture.paused_collector():
         with stage("capturing", verbose):
             captured = edges.capture(model)
+        if opset_version is None:
+            builder.opset = max(builder.opset, opset_for_blocks(captured))
         if dump_exported_program:
             Path(artifacts_dir).mkdir(parents=True, exist_ok=True)
             torch.export.save(captured, Path(artifacts_dir, "onnx_export.pt2"))

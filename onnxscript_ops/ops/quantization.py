@@ -11,6 +11,7 @@ import torch
 
 from onnxscript_ops.graph import (
     Tensor,
+    composite,
     constant,
     expand,
     extremes,
@@ -95,8 +96,22 @@ def _quantized(x: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
     if not grid.fits(dtype) or x.dtype != torch.float32:
         levels = grid.levels(x) if dtype.itemsize < 4 else grid.levels(x).to(torch.float64)
         return grid.clamped(levels).to(dtype)
+    if isinstance(grid.low, int) and isinstance(grid.high, int):
+        limits = {"low": grid.low, "high": grid.high}
+        return _quantize(x, grid.scale, grid.zero, **limits, axis=grid.axis, dtype=dtype)
+    return _quantize_linear(x, grid, dtype)
+
+
+@composite("Quantize", lambda x, *grid, dtype, **settings: [(dtype, x.shape)])
+def _quantize(
+    x: Tensor, scale: Tensor, zero: Tensor, *, low: int, high: int, axis: int | None, dtype: Any
+) -> Tensor:
+    return _quantize_linear(x, Grid(scale, zero, low, high, axis), dtype)
+
+
+def _quantize_linear(x: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
     whole = isinstance(grid.low, int) and (grid.low, grid.high) == extremes(dtype)
-    if not _follows_dequantization(x, _LONGEST_FUSION) and not _divides_exactly(grid.scale):
+    if not follows_dequantization(x) and not _divides_exactly(grid.scale):
         # QuantizeLinear divides, which can fall on the other side of a tie. Here no fusion is lost
         # by rounding first.
         x = grid.values(grid.clamped(grid.levels(x)).to(x.dtype))
@@ -107,9 +122,9 @@ def _quantized(x: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
     return op.QuantizeLinear(x, *grid.operands(dtype), axis=grid.axis, shape=x.shape)
 
 
-def _follows_dequantization(x: Tensor, reach: int) -> bool:
+def follows_dequantization(x: Tensor) -> bool:
     nodes = [x.ir.producer()]
-    for _ in range(reach):
+    for _ in range(_LONGEST_FUSION):
         nodes = [v.producer() for node in nodes if node for v in node.inputs if v is not None]
         if any(node and node.op_type == "DequantizeLinear" for node in nodes):
             return True
@@ -123,7 +138,7 @@ def _divides_exactly(scale: Tensor) -> bool:
 
 def _dequantized(q: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
     # DequantizeLinear takes int32, the type of a bias, only with a zero point of 0.
-    known = _contents(grid.zero)
+    known = grid.zero.value
     is_bias = q.dtype == torch.int32 and known is not None and not known.any()
     if dtype == torch.float64 or not (is_bias or grid.fits(q.dtype)):
         return grid.values(q.to(wide(dtype)))

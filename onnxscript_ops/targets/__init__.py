@@ -9,6 +9,7 @@ from onnxscript_ops.errors import ExportError
 from onnxscript_ops.lowering import Pass, Target, optimization
 from onnxscript_ops.lowering.batch_norm import fold_batch_norms
 from onnxscript_ops.lowering.constants import fold_constants
+from onnxscript_ops.lowering.contrib import rotate_before_transposing, use_contrib_operators
 from onnxscript_ops.lowering.dead_code import remove_dead_nodes
 from onnxscript_ops.lowering.forms import choose_forms
 from onnxscript_ops.lowering.fusions import fuse
@@ -20,6 +21,8 @@ from onnxscript_ops.lowering.onnxruntime import (
     trust_extremes_with_nan,
     tune_for_onnxruntime,
 )
+from onnxscript_ops.lowering.packing import pack_weights
+from onnxscript_ops.lowering.quantization import arrange_quantized_weights, multiply_integers
 from onnxscript_ops.lowering.weights import fold_into_weights
 from onnxscript_ops.targets.tables import Kernels, faults
 
@@ -28,6 +31,7 @@ DEFAULT_OPSET = 20
 DEFAULT_TARGET = "onnxruntime"
 
 FUSE: tuple[Pass, ...] = (optimization(fuse),)
+ARRANGE_QUANTIZED: tuple[Pass, ...] = (optimization(arrange_quantized_weights),)
 LEGALIZE: tuple[Pass, ...] = (choose_forms, legalize)
 CLEAN_UP: tuple[Pass, ...] = (
     remove_dead_nodes,
@@ -37,18 +41,28 @@ CLEAN_UP: tuple[Pass, ...] = (
     remove_dead_nodes,
     spell_for_opset,
 )
-STANDARD_PASSES = (*FUSE, optimization(keep_half_precision), *LEGALIZE, *CLEAN_UP)
+STANDARD_PASSES = (
+    *FUSE,
+    *ARRANGE_QUANTIZED,
+    optimization(keep_half_precision),
+    *LEGALIZE,
+    *CLEAN_UP,
+    pack_weights(casts_int4=True),
+)
 #: OpenVINO's Max, Min and Clip lose a NaN. What its provider hands back, ONNX Runtime runs.
 OPENVINO_PASSES = (
     *FUSE,
+    *ARRANGE_QUANTIZED,
     tune_for_onnxruntime,
     hide_near_norms,
     *LEGALIZE,
     keep_residuals_apart,
     *CLEAN_UP,
+    pack_weights(casts_int4=False),
 )
-ONNXRUNTIME_PASSES = (
-    *FUSE,
+_AFTER_FUSING = (
+    optimization(multiply_integers),
+    *ARRANGE_QUANTIZED,
     trust_extremes_with_nan,
     tune_for_onnxruntime,
     hide_near_norms,
@@ -56,14 +70,26 @@ ONNXRUNTIME_PASSES = (
     keep_residuals_apart,
     *CLEAN_UP,
 )
+ONNXRUNTIME_PASSES = (*FUSE, *_AFTER_FUSING, pack_weights(casts_int4=True))
+ONNXRUNTIME_1_20_PASSES = (*FUSE, *_AFTER_FUSING, pack_weights(casts_int4=False))
+CONTRIB_PASSES = (
+    *FUSE,
+    optimization(rotate_before_transposing),
+    optimization(use_contrib_operators),
+    *_AFTER_FUSING,
+    pack_weights(casts_int4=True),
+)
 
 #: Each is built when it is first asked for, since that reads its tables.
 TARGETS: dict[str, Callable[[str], Target]] = {
     "onnxruntime": lambda name: Target(
         name, 28, ONNXRUNTIME_PASSES, Kernels("onnxruntime"), faults("onnxruntime")
     ),
+    "onnxruntime-contrib": lambda name: Target(
+        name, 28, CONTRIB_PASSES, Kernels("onnxruntime"), faults("onnxruntime")
+    ),
     "onnxruntime-1.20": lambda name: Target(
-        name, 21, ONNXRUNTIME_PASSES, Kernels(name), faults("onnxruntime", name)
+        name, 21, ONNXRUNTIME_1_20_PASSES, Kernels(name), faults("onnxruntime", name)
     ),
     # 22 is the newest opset that has passed there; at 28 a causal Attention node crashes.
     "onnxruntime-cuda": lambda name: Target(

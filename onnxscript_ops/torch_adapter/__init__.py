@@ -18,6 +18,7 @@ from onnxscript_ops.torch_adapter.fakes import (
     trace,
     writing_to_clones,
 )
+from onnxscript_ops.torch_adapter.scanning import scan
 from onnxscript_ops.torch_adapter.stock import (
     stock_node,
     stock_operators,

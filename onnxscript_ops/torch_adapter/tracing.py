@@ -20,6 +20,7 @@ from onnxscript_ops.torch_adapter.shape_kernels import shape_kernels
 from onnxscript_ops.torch_adapter.shortcuts import shortcuts
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_QUANTIZED_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "capture", "quantized")
 
 
 @contextlib.contextmanager
@@ -47,7 +48,7 @@ def _innermost_source_lines() -> Iterator[None]:
         node = create_node(self, *args, **kwargs)
         frame: Any = sys._getframe(1)
         while frame and frame.f_code.co_filename.startswith(
-            (TORCH_FOLDER, "<frozen", "<eval_with_key")
+            (TORCH_FOLDER, _QUANTIZED_FOLDER, "<frozen", "<eval_with_key")
         ):
             frame = frame.f_back
         if frame and node.op == "call_function":

@@ -1,0 +1,130 @@
+"""The tensor subclasses that torchao's `quantize_` leaves as weights, as modules with buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from onnxscript_ops.capture.quantized import packed
+from onnxscript_ops.errors import ExportError
+from onnxscript_ops.torch_adapter import pytree
+
+torchao: Any = torch.ops.torchao
+_INT8 = -128, 127
+
+
+class _Weight(torch.nn.Module):
+    """Takes a weight's place in calls such as `F.linear`, through `__torch_function__`."""
+
+    qdata: torch.Tensor
+    scale: torch.Tensor
+    zero_point: torch.Tensor | None
+    requires_grad = False
+
+    def __init__(self, weight: Any, weights: packed.Weights) -> None:
+        super().__init__()
+        self.shape, self.ndim = weight.shape, weight.ndim
+        self.dtype, self.device = weight.dtype, weight.device
+        self.block_size = list(weight.block_size)
+        zero = weight.zero_point
+        zero = zero if zero is not None and zero.any() else None
+        weights.store(self, qdata=weight.qdata, scale=weight.scale, zero_point=zero)
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def dequantize(self) -> torch.Tensor:
+        operands = self.qdata, self.block_size, self.scale, self.zero_point
+        return torchao.dequantize_affine(*operands, torch.int8, *_INT8, self.dtype)
+
+    def layer(self, function: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return function(x, self.dequantize(), *args, **kwargs)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (F.linear, F.conv2d) and isinstance(args[1], _Weight):
+            return args[1].layer(func, args[0], *args[2:], **kwargs or {})
+        args, kwargs = pytree.tree_map_only(_Weight, _Weight.dequantize, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+class _Intx(_Weight):
+    """Weights of one to eight bits. Inputs may be rounded to int8, with a scale for each token."""
+
+    def __init__(self, weight: Any, weights: packed.Weights) -> None:
+        super().__init__(weight, weights)
+        self.rounds_inputs = weight.activation_quantization is not None
+
+    def layer(self, function: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if self.rounds_inputs:
+            block = [1] * (x.ndim - 1) + [x.shape[-1]]
+            grid = torchao.choose_qparams_affine(
+                x, "ASYMMETRIC", block, torch.int8, *_INT8, zero_point_dtype=torch.int8
+            )
+            levels = torchao.quantize_affine(x, block, *grid, torch.int8, *_INT8)
+            x = torchao.dequantize_affine(levels, block, *grid, torch.int8, *_INT8, x.dtype)
+        return super().layer(function, x, *args, **kwargs)
+
+
+class _Int8(_Weight):
+    """int8 weights. If inputs are quantized too, the product is one of integers."""
+
+    act_pre_scale: torch.Tensor | None
+    act_quant_scale: torch.Tensor | None
+    act_quant_zero_point: torch.Tensor | None
+
+    def __init__(self, weight: Any, weights: packed.Weights) -> None:
+        super().__init__(weight, weights)
+        self.inputs = weight.act_quant_kwargs
+        for name in ("act_pre_scale", "act_quant_scale", "act_quant_zero_point"):
+            self.register_buffer(name, getattr(weight, name))
+
+    def layer(self, function: Any, x: torch.Tensor, bias: Any = None) -> torch.Tensor:  # type: ignore[override]
+        dtype, x = x.dtype, x if self.act_pre_scale is None else x * self.act_pre_scale
+        if self.inputs is None:
+            return F.linear(x, self.dequantize().to(x.dtype), bias).to(dtype)
+        levels, scale, zero = self._quantized(x)
+        y = torch.ops.aten._int_mm(levels.reshape(-1, x.shape[-1]), self.qdata.t())
+        y = (y.float() * scale.reshape(-1, 1)).to(dtype)
+        if self.inputs.mapping_type.name == "ASYMMETRIC":
+            y = y - ((zero * scale).reshape(-1, 1) * self.qdata.sum(-1).float()).to(dtype)
+        y = (y * self.scale.flatten()).reshape(*x.shape[:-1], self.shape[0])
+        return (y if bias is None else y + bias).to(dtype)
+
+    def _quantized(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        from torchao.quantization.utils import get_block_size
+
+        block = list(get_block_size(x.shape, self.inputs.granularity))
+        limits = [n // 2 for n in _INT8] if self.inputs.reduce_range else _INT8
+        scale, zero = self.act_quant_scale, self.act_quant_zero_point
+        if scale is None:
+            mapping, eps = self.inputs.mapping_type.name, torch.finfo(torch.float32).eps
+            scale, zero = torchao.choose_qparams_affine(
+                x, mapping, block, torch.int8, *limits, eps, torch.float32, torch.int8
+            )
+        zero = torch.zeros_like(scale, dtype=torch.int8) if zero is None else zero
+        return torchao.quantize_affine(x, block, scale, zero, torch.int8, *limits), scale, zero
+
+
+_KINDS = {"IntxUnpackedToInt8Tensor": _Intx, "Int8Tensor": _Int8}
+
+
+def edits(modules: dict[str, torch.nn.Module], weights: packed.Weights) -> Iterator[packed.Edit]:
+    for path, module in modules.items():
+        for name, x in {**module._parameters, **module._buffers}.items():
+            kind = type(x)
+            if not kind.__module__.startswith("torchao."):
+                continue
+            if kind.__name__ not in _KINDS:
+                raise ExportError(
+                    f"`{'.'.join(filter(None, (path, name)))}` is torchao's {kind.__name__}, which "
+                    "cannot be exported. Quantize with IntxWeightOnlyConfig (int4 or int8), "
+                    "Int8WeightOnlyConfig, or one of the Int8DynamicActivation configurations."
+                )
+            yield module, name, _KINDS[kind.__name__](x, weights)

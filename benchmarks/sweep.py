@@ -91,12 +91,12 @@ def small_settings(config: Any) -> dict[str, Any]:
     return settings
 
 
-def shrunk(architecture: str) -> torch.nn.Module:
+def shrunk(architecture: str, auto: Any = transformers.AutoModel) -> torch.nn.Module:
     default = transformers.AutoConfig.for_model(architecture)
     config = type(default)(**small_settings(default) | SPECIAL.get(architecture, {}))
     with contextlib.suppress(AttributeError):
         config.use_cache = False
-    model = transformers.AutoModel.from_config(config).eval()
+    model = auto.from_config(config).eval()
     # Their own initial weights are so small, or so regular, that faults would go unseen.
     for parameter in model.parameters():
         spread = 0.1 if parameter.ndim < 2 else parameter[0].numel() ** -0.5

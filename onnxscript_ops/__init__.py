@@ -7,6 +7,7 @@ from onnxscript_ops.errors import ExportError
 from onnxscript_ops.exporter.evaluation import evaluate
 from onnxscript_ops.exporter.pipeline import export
 from onnxscript_ops.exporter.table import translation_table
+from onnxscript_ops.generation import export_for_generation
 from onnxscript_ops.registry import implements
 from onnxscript_ops.verify import Report, VerificationError, compare
 
@@ -21,6 +22,7 @@ __all__ = [
     "verify",
     "evaluate",
     "export",
+    "export_for_generation",
     "implements",
     "translation_table",
 ]

@@ -260,9 +260,8 @@ def main() -> None:
     for (suite, exporter), count in counts.items():
         right, total = count["right"], count.total()
         others = " | ".join(str(count[status]) for status in ("refused", "differs", "fails"))
-        print(
-            f"| {suite} | {exporter} | {right} of {total} | {right / max(total, 1):.1%} | {others} |"
-        )
+        share = f"{right / max(total, 1):.1%}"
+        print(f"| {suite} | {exporter} | {right} of {total} | {share} | {others} |")
 
 
 if __name__ == "__main__":

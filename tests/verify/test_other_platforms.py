@@ -1,6 +1,7 @@
 """Runtimes that need an environment of their own. The nox sessions install them."""
 
 import os
+import pathlib
 import subprocess
 
 import pytest
@@ -38,6 +39,12 @@ def old():
 @pytest.fixture(scope="module")
 def openvino():
     with installed("onnxruntime:OpenVINO", "ONNXSCRIPT_OPS_OPENVINO") as runtime:
+        yield runtime
+
+
+@pytest.fixture(scope="module")
+def native_openvino():
+    with installed("openvino", "ONNXSCRIPT_OPS_NATIVE_OPENVINO") as runtime:
         yield runtime
 
 
@@ -103,6 +110,35 @@ def test_nodes_that_openvino_hands_back_are_reported(openvino):
     report = compare(model, runtime=openvino, against="onnxruntime")
     assert report.ok and any("Det" in node for node in report.handed_back)
     assert "back to the CPU" in str(report)
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float16", "bool", "int64"])
+def test_openvino_itself_takes_each_type_and_an_unused_input(native_openvino, name):
+    model = parse(f"g (float u, {name}[N] x) => ({name}[M] y) {{ y = Concat<axis = 0>(x, x) }}")
+    x = torch.arange(3).to(getattr(torch, name))
+    (y,) = native_openvino.load(model).run({"u": torch.ones(()), "x": x})
+    torch.testing.assert_close(y, x.repeat(2), rtol=0, atol=0)
+
+
+def test_openvino_itself_is_right_again_after_an_error(native_openvino):
+    model = parse("""g (float[N] x, int64[1] i) => (float[N] y) {
+        zero = Constant<value = float[1] {0}>() z = GatherElements(zero, i) y = Sub(x, z) }""")
+    session = native_openvino.load(model, threads=1)
+    for size in (4, 5, 4):
+        assert session.run({"x": torch.ones(size), "i": torch.tensor([0])})[0].shape == (size,)
+        with pytest.raises(runtimes.RunError):
+            session.run({"x": torch.ones(size + 2), "i": torch.tensor([1])})
+
+
+def test_openvino_itself_is_blamed_for_float64_with_a_reproducer(native_openvino, tmp_path):
+    assert verify(stock(Deep(torch.sin, depth=2)), runtime=native_openvino).ok
+    program = onnxscript_ops.export(lambda x: x + 1e9 - 1e9, sample().double())
+    report = verify(program, runtime=native_openvino)
+    assert [culprit.blame for culprit in report.culprits] == ["kernel"]
+    script = report.save_reproducer(tmp_path / "bug") / "run.py"
+    python = pathlib.Path(os.environ["ONNXSCRIPT_OPS_NATIVE_OPENVINO"], "bin", "python")
+    done = subprocess.run([python, script], capture_output=True, text=True)
+    assert done.returncode == 1 and "elements differ" in done.stdout
 
 
 def test_web_agrees_on_a_sound_model(web, local):

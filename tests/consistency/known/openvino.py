@@ -49,7 +49,7 @@ ROWS = [
         dtypes=[torch.int64],
         opsets=range(14, 18),
         failure="wrong",
-        reason="The provider miscomputes the arithmetic that stands in for BitwiseXor",
+        reason="The provider miscomputes the arithmetic that replaces BitwiseXor",
     ),
     xfail(
         aten.max_pool2d_with_indices_backward.default,

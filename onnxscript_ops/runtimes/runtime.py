@@ -69,9 +69,20 @@ class Runtime:
             hello["provider"],
         )
 
-    def load(self, model: Model, *, optimize: bool = True, threads: int = 1) -> Session:
-        """Raises LoadError, and from another process CrashError or HangError."""
-        return Session(self, self._loading(model, optimize, threads))
+    def load(
+        self,
+        model: Model,
+        *,
+        optimize: bool = True,
+        threads: int = 1,
+        config: Mapping[str, str] | None = None,
+    ) -> Session:
+        """`config` has entries for ONNX Runtime's session, which other runtimes ignore.
+
+        Raises LoadError, and from another process CrashError or HangError.
+        """
+        request, blobs = self._loading(model, optimize, threads)
+        return Session(self, ({**request, "config": dict(config or {})}, blobs))
 
     def placement(self, model: Model, feeds: Mapping[str, torch.Tensor]) -> dict[str, str]:
         """The provider that really ran each node of the optimized graph, by the node's name.

@@ -90,6 +90,8 @@ class OnnxRuntime:
         options.intra_op_num_threads = request["threads"]
         options.log_severity_level = 4
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # share the cores
+        for entry in request.get("config", {}).items():
+            options.add_session_config_entry(*entry)
         if not request["optimize"]:
             options.graph_optimization_level = self.ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         if profile:

@@ -141,13 +141,19 @@ class Diagnosis(contextlib.ExitStack):
         drift = self.report.drift
         return drift is not None and run.error.relative <= 2 * drift.error.relative < 0.01
 
+    def reload(self) -> None:
+        """The graph has changed."""
+        self._session = None
+
     def deployed(self, graph: Graph, feeds: Values, outputs: Sequence[str]) -> Outcome:
         if self._session is None:
             path = graph.path
             if list(outputs) != graph.outputs:
                 path = graph.save(graph.model([graph.cone(outputs)], feeds))
             try:
-                self._session = self.runtime.load(path, threads=self.settings.threads)
+                self._session = self.runtime.load(
+                    path, threads=self.settings.threads, **graph.load_options
+                )
             except runtimes.RuntimeFailure as failure:
                 self._check_versions(graph)
                 self._session = failure

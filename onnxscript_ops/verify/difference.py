@@ -190,6 +190,17 @@ def jitter(tensor: torch.Tensor, roughness: float, trial: int) -> torch.Tensor:
     return torch.where(moved.isfinite() & tensor.isfinite(), moved, tensor)
 
 
+def jitter_before_quantizing(tensor: torch.Tensor, trial: int) -> torch.Tensor:
+    """An integer kernel rounds its bias, which carries about one value in a hundred over the edge
+    between two of 256 levels."""
+    if not tensor.is_floating_point() or not tensor.numel():
+        return tensor
+    generator = torch.Generator().manual_seed(trial // 2)
+    signs = torch.randint(2, tensor.shape, generator=generator) * 2 - 1
+    step = (-1) ** trial * 1e-4 * tensor.abs().nan_to_num(0, 0).max().item()
+    return tensor + (signs * step).to(tensor)
+
+
 def _wide(tensor: torch.Tensor) -> torch.Tensor:
     narrow = tensor.is_floating_point() and tensor.dtype != torch.float64
     return tensor.float() if narrow else tensor.double()

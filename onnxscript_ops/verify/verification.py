@@ -9,13 +9,13 @@ from typing import Any
 
 from onnxscript_ops import runtimes
 from onnxscript_ops.verify.diagnosis import Diagnosis, describe_inputs
-from onnxscript_ops.verify.difference import Difference, worst
+from onnxscript_ops.verify.difference import Difference, measure, measure_form, worst
 from onnxscript_ops.verify.errors import InputError, one_line
 from onnxscript_ops.verify.inputs import conditions
 from onnxscript_ops.verify.inputs.sizes import Resizer
 from onnxscript_ops.verify.inputs.variants import variants
 from onnxscript_ops.verify.localization import capture
-from onnxscript_ops.verify.onnx_graph import branches
+from onnxscript_ops.verify.onnx_graph import branches, quantized
 from onnxscript_ops.verify.onnx_graph.graph import Graph, Values
 from onnxscript_ops.verify.references import provenance
 from onnxscript_ops.verify.references.eager import EagerModel
@@ -139,6 +139,8 @@ class Verification:
             run = Run(describe_inputs(reference.feeds), wrong)
             return self._blame_capture(reference, run, run.error)
         run = self._diagnosis.run(reference)
+        if run.error.symptom == "values" and quantized.may_round_activations(self._graph):
+            run = self._with_float_products(reference, run)
         if self._has_stopped(run.error):
             return self._report_stop(reference, run)
         if not (run.agrees or self._model or reference is self._given):
@@ -151,12 +153,35 @@ class Verification:
                 return self._blame_capture(reference, run, difference)
         self._diagnosis.explain(reference, run)
 
+    def _with_float_products(self, reference: TorchReference, rounded: Run) -> Run:
+        """That rounding would hide any fault of its own size, so it is measured and taken out."""
+        diagnosis = self._diagnosis
+        if (
+            diagnosis.settings.tolerance.explicit
+            or diagnosis.runtime.platform.runtime != "onnxruntime"
+        ):
+            return rounded
+        quantized.keep_activations(self._graph)
+        diagnosis.reload()
+        run = diagnosis.run(reference)
+        if run.error.rms < rounded.error.rms:
+            diagnosis.note(
+                "ONNX Runtime rounds activations to int8 to multiply them by quantized weights, "
+                f"which moves the outputs by {rounded.error.rms:.2%}. This check used float32 "
+                "there: accuracy_level=1 on MatMulNBits, and in the session's entry "
+                f"{', '.join(quantized.FLOAT_PRODUCTS)}."
+            )
+        return run
+
     def _capture_error(self, reference: TorchReference) -> Difference | None:
         """How the captured program differs from the model, if by more than rounding."""
         if isinstance(captured := reference.captured, Exception):
             return Difference.total("run", f"does not run: {one_line(captured)}")
         probe = self._diagnosis.probe(reference)
-        differences = probe.differences(whole := self._graph.cone(reference.outputs), captured)
+        whole, pairs = self._graph.cone(reference.outputs), list(zip(captured, reference.expected))
+        differences = [measure(*pair, probe.tolerance) for pair in pairs]
+        if not worst(differences).agrees and reference.is_random(whole):
+            differences = [measure_form(*pair) for pair in pairs]
         if worst(differences).agrees:
             return None
         for step in probe.steps:

@@ -132,9 +132,9 @@ def test_openvino_itself_is_right_again_after_an_error(native_openvino):
 
 def test_openvino_itself_is_blamed_for_float64_with_a_reproducer(native_openvino, tmp_path):
     assert verify(stock(Deep(torch.sin, depth=2)), runtime=native_openvino).ok
-    program = onnxscript_ops.export(lambda x: x + 1e9 - 1e9, sample().double())
+    program = onnxscript_ops.export(lambda x: (x * 1000).sin(), sample().double())
     report = verify(program, runtime=native_openvino)
-    assert [culprit.blame for culprit in report.culprits] == ["kernel"]
+    assert {culprit.blame for culprit in report.culprits} == {"kernel"}
     script = report.save_reproducer(tmp_path / "bug") / "run.py"
     python = pathlib.Path(os.environ["ONNXSCRIPT_OPS_NATIVE_OPENVINO"], "bin", "python")
     done = subprocess.run([python, script], capture_output=True, text=True)

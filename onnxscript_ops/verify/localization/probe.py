@@ -129,7 +129,10 @@ class Probe:
         path = self.graph.save(self.graph.model(pieces, values))
         feeds = {name: values[name] for piece in pieces for name in piece.inputs}
         try:
-            results = runtime.load(path, optimize=optimize, threads=self.threads).run(feeds)
+            options = self.graph.load_options
+            results = runtime.load(path, optimize=optimize, threads=self.threads, **options).run(
+                feeds
+            )
         except runtimes.RuntimeFailure as failure:
             if half := len(pieces) // 2:
                 yield from self._run_together(pieces[:half], optimize, runtime, values)

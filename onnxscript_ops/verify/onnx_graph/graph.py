@@ -14,6 +14,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -60,6 +61,8 @@ class Graph:
         self.reads = [free_names(node) for node in self.nodes]
         self.producer = {n: i for i, node in enumerate(self.nodes) for n in node.output if n}
         self.declared = {v.name: v.type for v in (*graph.value_info, *graph.input, *graph.output)}
+        #: Further arguments of `Runtime.load`, wherever this graph or a piece of it is optimized.
+        self.load_options: dict[str, Any] = {}
         self._serial = itertools.count()
 
     @functools.cached_property

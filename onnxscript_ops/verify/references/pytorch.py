@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from onnxscript_ops.runtimes.tensors import TORCH_TYPES
-from onnxscript_ops.verify.difference import describe, jitter
+from onnxscript_ops.verify.difference import describe, jitter, jitter_before_quantizing
 from onnxscript_ops.verify.errors import InputError
 from onnxscript_ops.verify.onnx_graph.graph import Graph, Piece, Values
 from onnxscript_ops.verify.references import provenance
@@ -23,7 +24,7 @@ _SYMBOLIC = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class TorchReference(Reference):
-    """The values inside the graph come from the captured program, and the outputs from `expect`."""
+    """`values` come from the captured program, and `expected` from `expect`."""
 
     def __init__(self, graph: Graph, replay: Replay, arguments: Sequence[Any]) -> None:
         self.name = f"PyTorch {torch.__version__}"
@@ -95,7 +96,9 @@ class TorchReference(Reference):
     @functools.cached_property
     def values(self) -> Values:
         inner = {name: self._read(name, link, self.recorded) for name, link in self._link.items()}
-        return {**inner, **dict(zip(self.outputs, self.expected)), **self.feeds}
+        # Not the model's outputs: the last operator would answer for all the rounding before it.
+        outputs = self.expected if isinstance(self.captured, Exception) else self.captured
+        return {**inner, **dict(zip(self.outputs, outputs)), **self.feeds}
 
     def calls(self, piece: Piece) -> list[Node]:
         """The FX nodes that the piece computes, those folded or fused into it included."""
@@ -128,6 +131,8 @@ class TorchReference(Reference):
             rough[node] = max(rough.get(node, 0), roughness.get(name, 0))
 
         def shake(node: Node, result: Any, trial: int) -> Any:
+            if any(_quantizes(user) and user.args[0] is node for user in node.users):
+                return map_tensors(lambda t: jitter_before_quantizing(t, trial), result)
             if is_alias(node):  # a copy would cut a later in-place write off from its base
                 return result
             return map_tensors(lambda t: jitter(t, rough.get(node, 0), trial), result)
@@ -221,6 +226,10 @@ class TorchReference(Reference):
             return torch.tensor(result, dtype=dtype)
         result = result.detach().cpu().resolve_conj().resolve_neg()
         return torch.view_as_real(result) if result.is_complex() else result
+
+
+def _quantizes(node: Node) -> bool:
+    return re.search(r"(?<!de)quantize_", str(node.target)) is not None
 
 
 def _pair(names: list[str], nodes: list[Any], what: str) -> list[tuple[str, Any]]:

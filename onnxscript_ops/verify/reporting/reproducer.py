@@ -65,6 +65,7 @@ def write(culprit: Culprit, folder: pathlib.Path, weights: bool) -> pathlib.Path
         "platform": dataclasses.asdict(probe.runtime.platform),
         "provider_options": probe.runtime.options,
         "threads": probe.threads,
+        "session_config": probe.graph.load_options.get("config", {}),
         "versions": _versions(),
         "inputs": {name: {"type": ONNX_TYPES[tensor.dtype]} for name, tensor in feeds.items()},
         "outputs": {
@@ -103,7 +104,9 @@ def _disagrees(
 ) -> bool:
     probe = verdict.probe
     try:
-        results = probe.runtime.load(model, threads=probe.threads).run(feeds)
+        results = probe.runtime.load(model, threads=probe.threads, **probe.graph.load_options).run(
+            feeds
+        )
     except runtimes.RuntimeFailure:
         return True
     return not all(measure(*pair, probe.tolerance).agrees for pair in zip(results, expected))

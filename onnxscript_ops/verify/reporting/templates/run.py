@@ -25,6 +25,8 @@ def run_onnxruntime(inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
     print("onnxruntime", ort.__version__, "here; reported on", CASE["platform"]["version"])
     options = ort.SessionOptions()
     options.intra_op_num_threads = CASE["threads"]
+    for entry in CASE["session_config"].items():
+        options.add_session_config_entry(*entry)
     if "--unoptimized" in sys.argv:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     provider = CASE["platform"]["provider"] + "ExecutionProvider"

@@ -240,10 +240,10 @@ def torch(session: nox.Session, pins: Sequence[str]) -> None:
 
 @nox.session(reuse_venv=True)
 def vision(session: nox.Session) -> None:
-    """Test torchvision's operators: nms, roi_align and the rest of tests/ops/test_vision.py."""
+    """Test torchvision's operators: nms, roi_align, roi_pool and deform_conv2d."""
     python = session.virtualenv.bin + os.sep + "python"
     install_torch(session, python, *LATER_TORCH)
-    pip(session, python, "pytest", "--editable", ".")
+    pip(session, python, "--editable", ".[test]")
     run(session, python, "-c", "import torchvision.ops")  # or else the tests would only be skipped
     pytest(session, python, "tests/ops/test_vision.py", "--quiet", *session.posargs)
 

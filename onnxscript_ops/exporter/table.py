@@ -56,12 +56,17 @@ def translation_table(*, target: str = targets.DEFAULT_TARGET) -> dict[Any, Call
     It covers every operator that the stock exporter translates, so that none falls back to torchlib
     unnoticed. Complex inputs are the exception: the stock exporter shows them to no table.
     """
+    runtime = for_stock(target)
+    ours = [op for op, is_complex in declarations() if not is_complex]
+    return {op: _entry(op, runtime) for op in (*ours, *torch_adapter.stock_operators())}
+
+
+def for_stock(target: str) -> Target:
+    """The target, with the passes that a graph needs before the stock optimizer sees it."""
     runtime = targets.find(target)
     passes = [step for step in runtime.passes if step is not spell_for_opset]
     passes += [_hide_from_stock_optimizer, legalize, remove_dead_nodes, spell_for_opset]
-    runtime = dataclasses.replace(runtime, passes=tuple(passes))
-    ours = [op for op, is_complex in declarations() if not is_complex]
-    return {op: _entry(op, runtime) for op in (*ours, *torch_adapter.stock_operators())}
+    return dataclasses.replace(runtime, passes=tuple(passes))
 
 
 def _entry(op: Any, target: Target) -> Callable[..., Any]:
@@ -91,11 +96,11 @@ def _translate(node: torch.fx.Node, stock_arguments: Any, target: Target) -> Any
         else:
             results = values(translator.attempt(node.target, args, kwargs, fake))
         walk.raise_refusals(translator)
-        outputs = _own_values([] if fake is None else list(leaves(results)), list(leaves(fake)))
+        outputs = own_values([] if fake is None else list(leaves(results)), list(leaves(fake)))
     graph = ir.Graph([], outputs, nodes=builder.nodes)
     lower(graph, builder, target)
     outputs = list(graph.outputs)
-    recorder.nodes.extend(_handed_over(graph, builder, borrowed, node.name))
+    recorder.nodes.extend(handed_over(graph, builder, borrowed, node.name))
     return outputs if fake is None or isinstance(fake, list | tuple) else outputs[0]
 
 
@@ -107,7 +112,7 @@ def _received(builder: Builder, twin: ir.Value, value: ir.Value, fake: Any) -> A
     return fake
 
 
-def _own_values(results: list[Any], fakes: list[Any]) -> list[ir.Value]:
+def own_values(results: list[Any], fakes: list[Any]) -> list[ir.Value]:
     """The stock exporter renames what it is given, so each result is a value of its own."""
     outputs: list[ir.Value] = []
     for result, fake in zip(results, fakes):
@@ -119,7 +124,7 @@ def _own_values(results: list[Any], fakes: list[Any]) -> list[ir.Value]:
     return outputs
 
 
-def _handed_over(
+def handed_over(
     graph: ir.Graph, builder: Builder, borrowed: dict[ir.Value, ir.Value], stem: str
 ) -> list[ir.Node]:
     """The nodes that the outputs need, free of any graph, with constants as nodes too."""

@@ -232,26 +232,15 @@ class Builder:
 
     def eval_op(self, op: Any, args: Sequence[Any], kwargs: Any) -> Any:
         """onnxscript's Evaluator protocol: a call such as `opset18.Add(x, y)`."""
-        if op.opset.domain:
-            raise TypeError(
-                f"{op.opset.domain}::{op.name} is not a standard operator: "
-                "pass its translation in custom_translation_table"
-            )
-        if op.name == "Constant":
-            ((kind, value),) = (item for item in kwargs.items() if item[1] is not None)
-            dtype = torch.float32 if kind.startswith("value_float") else torch.int64
-            if kind == "value":
-                return self.constant(torch.from_numpy(ir.tensor(value).numpy().copy()))
-            return self.coerce(value, dtype)
-        if op.name == "CastLike":
-            return self.coerce(args[0], args[1].dtype)
-        if op.name == "Split" and kwargs.get("num_outputs"):
-            return self.emit(op.name, *args, **kwargs, outputs=kwargs["num_outputs"])
-        return self.emit(op.name, *args, **kwargs)
+        from onnxscript_ops.graph import scripts
+
+        return scripts.call_operator(op, args, kwargs)
 
     def eval_function(self, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        """onnxscript's Evaluator protocol: a call of an `@script` function, which is traced."""
-        return function.function(*args, **kwargs)
+        """onnxscript's Evaluator protocol: a call of an `@script` function."""
+        from onnxscript_ops.graph import scripts
+
+        return scripts.call_script(function, args, kwargs)
 
 
 def _is_statically_empty(shape: Sequence[Dim | None] | None) -> bool:

@@ -15,6 +15,9 @@ from onnxscript_ops.graph.schemas import signature
 from onnxscript_ops.graph.tensor import Tensor
 from onnxscript_ops.graph.values import constant
 
+#: Domains whose nodes stand for calls of ours: `call(op_type, *inputs, **attributes)`.
+OUR_DOMAINS: dict[str, Callable[..., Any]] = {}
+
 
 def _operator(op_type: str, *, swap: bool = False) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
@@ -30,6 +33,7 @@ class Untyped:
         self.ir = value
 
     def typed(self, dtype: torch.dtype, shape: Sequence[Any] | None) -> Tensor:
+        """The same value as a Tensor. A dynamic size that is not known is None."""
         known = current().tensors.get(self.ir)
         return current().wrap(self.ir, dtype, shape) if known is None else known
 
@@ -41,6 +45,20 @@ class Untyped:
     __lt__, __le__ = _operator("Less"), _operator("LessOrEqual")
     __gt__, __ge__ = _operator("Greater"), _operator("GreaterOrEqual")
     __neg__, __pow__ = _operator("Neg"), _operator("Pow")
+
+
+def custom_node(
+    name: str, *inputs: Any, version: int = 1, outputs: int = 1, **attributes: Any
+) -> Any:
+    """A node of another domain, such as `custom_node("com.microsoft::Gelu", x)`.
+
+    Its results are `Untyped`. One that a translation returns takes PyTorch's dtype and shape.
+    """
+    domain, _, op_type = name.rpartition("::")
+    results = apply(
+        domain, op_type, version if domain else current().opset, inputs, attributes, outputs
+    )
+    return results[0] if outputs == 1 else results
 
 
 def apply(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -39,16 +39,18 @@ class Replay:
     def graph(self, graph: Any, inputs: Sequence[Any], outer: Scope | None = None) -> list[Any]:
         scope: Scope = collections.ChainMap() if outer is None else outer.new_child()
         scope.update(dict.fromkeys(graph.inputs) | dict(zip(graph.inputs, inputs)))
+        self.nodes(graph, scope)
+        return [self.find(value, scope) for value in graph.outputs]
 
-        def find(value: ir.Value | None) -> Any:
-            if value is not None and value not in scope and value.const_value is not None:
-                return foreign.stored(value.const_value)
-            return None if value is None else scope[value]
-
-        for node in graph:
-            results = self._node(node, [find(value) for value in node.inputs], scope)
+    def nodes(self, nodes: Iterable[ir.Node], scope: Scope) -> None:
+        for node in nodes:
+            results = self._node(node, [self.find(value, scope) for value in node.inputs], scope)
             scope.update(zip(node.outputs, map(self._declared, node.outputs, results)))
-        return [find(value) for value in graph.outputs]
+
+    def find(self, value: ir.Value | None, scope: Scope) -> Any:
+        if value is not None and value not in scope and value.const_value is not None:
+            return foreign.stored(value.const_value)
+        return None if value is None else scope[value]
 
     def function(
         self, function: ir.Function, inputs: Sequence[Any], attributes: Mapping[str, Any]
@@ -69,6 +71,14 @@ class Replay:
         attributes = {name: x for name, x in attributes.items() if x is not None}
         if (function := self.functions.get(node.op_identifier())) is not None:
             return self.function(function, inputs, attributes)
+        if node.op_type == "CastLike" and not isinstance(inputs[1], Untyped):
+            inputs[0] = self._number(node.inputs[0], inputs[0])
+        if (ours := foreign.OUR_DOMAINS.get(node.domain)) is not None:
+            given = map(self._number, node.inputs, inputs)
+            results = ours(
+                node.op_type, *given, **{name: x.value for name, x in attributes.items()}
+            )
+            return results if isinstance(results, list | tuple) else [results]
         if (node.domain, node.op_type) in (("", "If"), ("", "Loop")):
             try:
                 return (self._if if node.op_type == "If" else self._loop)(node, inputs, scope)
@@ -77,8 +87,23 @@ class Replay:
         for name, x in node.attributes.items():
             if x.type == ir.AttributeType.GRAPH:
                 attributes[name] = self._subgraph(x.value, scope)
-        arguments = self.opsets.get(node.domain, 1), inputs, attributes, len(node.outputs)
-        return foreign.apply(node.domain, node.op_type, *arguments)
+        version = node.version or self.opsets.get(
+            node.domain, 1 if node.domain else current().opset
+        )
+        return foreign.apply(
+            node.domain, node.op_type, version, inputs, attributes, len(node.outputs)
+        )
+
+    def _number(self, value: ir.Value | None, tensor: Any) -> Any:
+        """A script holds a number in a Constant, which would round an argument to float32."""
+        node = value and value.producer()
+        if not node or node.op_type != "Constant" or not isinstance(tensor, Tensor):
+            return tensor
+        (attribute,) = node.attributes.values()
+        if attribute.is_ref():
+            return self._attribute(attribute).value
+        is_literal = tensor.value is not None and tensor.ndim <= (tensor.dtype == torch.int64)
+        return tensor.value.tolist() if is_literal else tensor  # type: ignore[union-attr]
 
     def _attribute(self, attribute: ir.Attr) -> Any:
         if not attribute.is_ref():

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import onnxscript
 import torch
 
-from onnxscript_ops.graph import Numeric, Tensor, broadcast, full_like, loop, reduce_any, where
+from onnxscript_ops.graph import Numeric, Tensor, broadcast, full_like, loop, op, reduce_any, where
 from onnxscript_ops.numerics.elementary import minus_one_if
 
 
@@ -47,16 +48,24 @@ def repeated_product(x: Numeric, count: int) -> Numeric:
     return root * root * x if count % 2 else root * root
 
 
+@onnxscript.script()
+def _times_power(total, factor, exponent):  # type: ignore[no-untyped-def]  # of any dtype
+    """By squaring, until every element is done."""
+    going = op.ReduceSum(op.Sign(exponent), keepdims=0) > 0
+    while going:
+        total = op.Where(exponent % 2 == 1, total * factor, total)
+        factor = factor * factor
+        exponent = exponent / 2
+        going = op.ReduceSum(op.Sign(exponent), keepdims=0) > 0
+    return total
+
+
 def power(base: Tensor, exponent: Tensor) -> Tensor:
     """A negative exponent gives 0, unless the base is 1 or -1."""
     if exponent.literal is not None and exponent.literal >= 0:
         return repeated_product(base, exponent.literal)
-
-    def step(_: Tensor, total: Tensor, factor: Tensor, left: Tensor) -> list[Tensor]:
-        return [where(left % 2 == 1, total * factor, total), factor * factor, left / 2]
-
     base, exponent = broadcast(base, exponent.to(torch.int64))
     negative = exponent < 0
-    state = [full_like(base, 1), base, where(negative, exponent % 2, exponent)]
-    total = loop(None, step, state, proceed=lambda *state: reduce_any(state[2]))[0]
+    total = _times_power(full_like(base, 1), base, where(negative, exponent % 2, exponent))
+    total.refine(base.shape)
     return where(negative & (abs(base) != 1), 0, total)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 import torch
 
 from onnxscript_ops.errors import Refusal
-from onnxscript_ops.graph import Size, Tensor, constant, is_static
+from onnxscript_ops.graph import Size, Tensor, constant, is_static, scripts
 from onnxscript_ops.graph.context import current
 from onnxscript_ops.graph.replay import Replay
 from onnxscript_ops.registry import AsIs, call, implements, when_defined
@@ -26,8 +26,7 @@ def _replayed(function: Callable[..., Any], args: Any, inputs: Any, all_values: 
         reason = f"its symbolic function fails with {type(error).__name__}: {error}"
         raise Refusal("", reason, "mend it, or pass the opset_version that it is for") from error
     model = ir.from_proto(written.model)
-    scripts = [ir.from_proto(script.to_function_proto()) for script in written.scripts]
-    replay = Replay(model.opset_imports, {f.identifier(): f for f in scripts}, trusts_types=True)
+    replay = Replay(model.opset_imports, scripts.definitions(written.scripts), trusts_types=True)
     return replay.graph(model.graph, inputs)
 
 

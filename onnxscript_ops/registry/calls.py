@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import onnxscript
 import torch
 
 from onnxscript_ops.errors import Refusal
@@ -30,6 +31,9 @@ _ROLES = {
     "mask": r"\bMask\b",
     "operand": r"\b(Tensor|Complex|Numeric)\b",
 }
+#: A script's tensors are operands, unless it declares one of these types alone.
+_SCRIPT_ROLES = {"INT64": "index", "INT32": "", "BOOL": "mask"}
+_ONNX_TYPE = r"\b(?:U?INT\d+|B?FLOAT\d*|DOUBLE|BOOL)\b"
 
 
 @dataclasses.dataclass
@@ -93,6 +97,7 @@ def by_name(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, A
 @functools.cache
 def _parameters(op: Any, function: Callable[..., Any]) -> dict[str, tuple[str, str]]:
     """For each schema argument that the function takes: its parameter, and that one's role."""
+    is_script = isinstance(function, onnxscript.OnnxFunction)
     parameters = inspect.signature(function).parameters
     positional = [p for p in parameters.values() if p.kind == p.POSITIONAL_OR_KEYWORD]
     names, taken = _defaults(op), {}
@@ -104,7 +109,11 @@ def _parameters(op: Any, function: Callable[..., Any]) -> dict[str, tuple[str, s
         if parameter is not None:
             annotation = str(parameter.annotation)
             roles = [role for role, pattern in _ROLES.items() if re.search(pattern, annotation)]
-            if parameter.annotation is parameter.empty and "Tensor" in str(argument.type):
+            if "Tensor" in str(argument.type) and is_script:
+                roles = [
+                    _SCRIPT_ROLES.get("".join(set(re.findall(_ONNX_TYPE, annotation))), "operand")
+                ]
+            elif parameter.annotation is parameter.empty and "Tensor" in str(argument.type):
                 roles = ["operand"]
             taken[argument.name] = parameter.name, roles[0] if roles else ""
     return taken
@@ -140,10 +149,15 @@ def _typed(translation: Translation, this: Call, result: Any, fake: Any) -> Any:
     if isinstance(result, list | tuple) and isinstance(fake, list | tuple):
         pairs = itertools.zip_longest(result, fake[: len(result)])
         return [_typed(translation, this, *pair) for pair in pairs]
-    if not isinstance(result, Untyped) or not isinstance(fake, torch.Tensor):
+    if not isinstance(fake, torch.Tensor):
         return result
-    is_widened = translation.compute == WIDE and wide(fake.dtype) == this.dtype
-    return result.typed(this.dtype if is_widened else fake.dtype, [None] * fake.ndim)
+    if isinstance(result, Untyped):
+        is_widened = translation.compute == WIDE and wide(fake.dtype) == this.dtype
+        dtype = this.dtype if is_widened else fake.dtype
+        result = result.typed(dtype.to_real(), [None] * fake.ndim + [2] * fake.is_complex())
+    elif not isinstance(translation.function, onnxscript.OnnxFunction):
+        return result
+    return Complex.unpack(result) if fake.is_complex() else result
 
 
 def is_complex(arguments: Any, fake_result: Any) -> bool:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
 import importlib
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import torch
@@ -54,9 +56,10 @@ def implements(
     """Register a function as the translation of one or more overloads.
 
     The function receives the schema's arguments, defaults filled in, by name or else by position.
-    An argument that it has no parameter for is refused unless it holds its default. It may call
-    onnxscript's opsets and use Python's operators on tensors. Returning NotImplemented hands the
-    call to PyTorch's decomposition. Results are checked against PyTorch's dtypes and shapes.
+    An argument that it has no parameter for is refused unless it holds its default. It may be an
+    `@onnxscript.script` function. A plain one may call those, onnxscript's opsets and `aten`, and
+    use Python's operators on tensors. Returning NotImplemented hands the call to PyTorch's
+    decomposition. Results are checked against PyTorch's dtypes and shapes.
 
     Args:
         overloads: Such as `torch.ops.aten.glu.default`, or a `torch.library.custom_op`.
@@ -131,12 +134,28 @@ def _load() -> None:
                 register(packet)
 
 
+_bypassed: contextvars.ContextVar[Any] = contextvars.ContextVar("bypassed", default=None)
+
+
+@contextlib.contextmanager
+def only_our_own(op: Any) -> Iterator[None]:
+    """So that a user's translation of an overload can build on the one that it replaces."""
+    token = _bypassed.set(op)
+    try:
+        yield
+    finally:
+        _bypassed.reset(token)
+
+
 def lookup(op: Any, is_complex: bool) -> Translation | None:
     _load_families()
     if (op, is_complex) not in _table and getattr(op, "namespace", "aten") != "aten":
         _load()
     if (op, is_complex) in _table:
-        return _table[op, is_complex][-1]
+        declared = _table[op, is_complex]
+        if op is _bypassed.get():
+            declared = [x for x in declared if x.function.__module__.startswith(_FAMILIES)]
+        return declared[-1] if declared else None
     found = (find(op) for find in _finders if hasattr(op, "_schema") and not is_complex)
     return next((Translation(function, None, None) for function in found if function), None)
 

@@ -20,6 +20,7 @@ def redirected(function: Any, replacement: Callable[..., Any]) -> Iterator[None]
     code, attributes = function.__code__, function.__dict__
     original = types.FunctionType(code, function.__globals__, None, function.__defaults__)
     original.__kwdefaults__ = function.__kwdefaults__
+    original.__annotations__ = function.__annotations__
     target, template = functools.partial(replacement, original), _forwarding.__code__
     constants = tuple(target if x == "the replacement" else x for x in template.co_consts)
     function.__code__ = template.replace(co_consts=constants)

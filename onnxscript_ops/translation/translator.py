@@ -14,7 +14,7 @@ from onnxscript_ops.graph import constant, convert
 from onnxscript_ops.graph.builder import Builder
 from onnxscript_ops.registry import aten, calls
 from onnxscript_ops.registry.declarations import lookup
-from onnxscript_ops.translation import custom, higher_order, mutation, user_writes
+from onnxscript_ops.translation import custom, foreach, higher_order, mutation, user_writes
 from onnxscript_ops.translation.conformance import conform, stand_in
 from onnxscript_ops.translation.constant_calls import fold
 from onnxscript_ops.translation.decomposition import decompose
@@ -101,6 +101,8 @@ class Translator:
         elif user_writes.applies(self, op):
             return user_writes.call(self, op, args, kwargs, fake)
         elif op not in self.table:
+            if foreach.applies(op) and not lookup(op, False):
+                return foreach.call(self, op, args, kwargs, fake)
             if hasattr(op, "_schema") and op._schema.is_mutable and not lookup(op, False):
                 if mutation.functional_form(op) is not None:
                     return mutation.call_in_place(self, op, args, dict(kwargs), fake)
@@ -133,8 +135,6 @@ class Translator:
             return conform(folded, fake)
         is_complex = calls.is_complex((positional, named), fake)
         if translation := lookup(op, is_complex):
-            if custom.is_script(translation.function):
-                return custom.call(translation.function, positional, named, fake)
             slots = calls.by_name(op, args, kwargs)
             this = calls.Call(op, fakes(slots), fake)
             result = calls.run(translation, this, calls.by_name(op, positional, named))

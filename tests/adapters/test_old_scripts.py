@@ -1,10 +1,14 @@
 """Scripts that were written for either of the stock exporters."""
 
+import inspect
+
 import pytest
+import torch
 from torch import nn, randn
+from torch.onnx import export as imported_before
 from torch.testing import assert_close
 
-from onnxscript_ops import export
+from onnxscript_ops import export, patched
 
 
 def test_the_old_defaults_are_evaluation_mode_and_one_file(tmp_path):
@@ -31,3 +35,17 @@ def test_surplus_input_names(given):
     options = {"input_names": given, "dynamic_axes": {"b": [0]}}
     inputs = export(lambda x, none, k, y: (x * k, y), example, **options).model.graph.inputs
     assert [(x.name, x.shape.is_static()) for x in inputs] == [("a", True), ("b", False)]
+
+
+def test_patched_sends_the_stock_call_to_us_and_ends():
+    model, x, parameters = nn.ReLU().eval(), randn(2), inspect.signature(torch.onnx.export)
+    with pytest.raises(ZeroDivisionError), patched(output_names=["ours"]):
+        assert inspect.signature(torch.onnx.export) == parameters
+        for call in (torch.onnx.export, imported_before):
+            result = call(model, x, dynamo=False, output_names=["theirs"]).model
+            assert (result.producer_name, result.graph.outputs[0].name) == (
+                "onnxscript_ops",
+                "ours",
+            )
+        raise ZeroDivisionError
+    assert torch.onnx.export.__code__.co_name == "export"

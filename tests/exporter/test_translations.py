@@ -236,10 +236,13 @@ def test_the_public_names():
         "ExportError",
         "Report",
         "VerificationError",
+        "aten",
         "compare",
         "evaluate",
         "export",
+        "export_for_generation",
         "implements",
+        "patched",
         "translation_table",
         "verify",
     ]

@@ -73,7 +73,7 @@ def _fits_one_node(q: Tensor, k: Tensor, v: Tensor, scale: float, grouped: bool)
     )
 
 
-def _has_equal_halves(table: Tensor) -> bool:
+def has_equal_halves(table: Tensor) -> bool:
     """Whether the last axis is provably some vector twice over."""
     if table.value is not None:
         first, second = table.value.chunk(2, -1)
@@ -83,10 +83,10 @@ def _has_equal_halves(table: Tensor) -> bool:
         return on_last_axis and len(parts) == 2 and parts[0].ir is parts[1].ir
     for source, factor in either_way(table, "Mul"):
         if factor.shape == ():
-            return _has_equal_halves(source)
+            return has_equal_halves(source)
     for op_type in ("Cast", "Cos", "Sin", "Expand", "Reshape", "Unsqueeze", "Squeeze"):
         if (operands := table.made_by(op_type)) and operands[0].has_shape:
-            return operands[0].shape[-1:] == table.shape[-1:] and _has_equal_halves(operands[0])
+            return operands[0].shape[-1:] == table.shape[-1:] and has_equal_halves(operands[0])
     return False
 
 
@@ -98,7 +98,7 @@ def _rotary_node(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor | None:
     head_axis = next((axis for axis in (1, 2) if sizes[axis] == 1), None)
     if head_axis is None or not isinstance(x.shape[head_axis], int) or sizes[3] != x.shape[3]:
         return None
-    if not (_has_equal_halves(cos) and _has_equal_halves(sin)):
+    if not (has_equal_halves(cos) and has_equal_halves(sin)):
         return None
     length, half = x.shape[3 - head_axis], x.shape[3] // 2
     cos, sin = (

@@ -9,7 +9,7 @@ from onnxscript_ops.errors import ExportError
 from onnxscript_ops.lowering import Pass, Target, optimization
 from onnxscript_ops.lowering.batch_norm import fold_batch_norms
 from onnxscript_ops.lowering.constants import fold_constants
-from onnxscript_ops.lowering.contrib import rotate_before_transposing, use_contrib_operators
+from onnxscript_ops.lowering.contrib import attend_in_place, use_block_kernels
 from onnxscript_ops.lowering.dead_code import remove_dead_nodes
 from onnxscript_ops.lowering.forms import choose_forms
 from onnxscript_ops.lowering.fusions import fuse
@@ -74,8 +74,8 @@ ONNXRUNTIME_PASSES = (*FUSE, *_AFTER_FUSING, pack_weights(casts_int4=True))
 ONNXRUNTIME_1_20_PASSES = (*FUSE, *_AFTER_FUSING, pack_weights(casts_int4=False))
 CONTRIB_PASSES = (
     *FUSE,
-    optimization(rotate_before_transposing),
-    optimization(use_contrib_operators),
+    optimization(attend_in_place),
+    optimization(use_block_kernels),
     *_AFTER_FUSING,
     pack_weights(casts_int4=True),
 )

@@ -11,10 +11,10 @@ import traceback
 from collections.abc import Sequence
 from typing import Any
 
-import onnxscript_ops
 from onnxscript_ops import registry, runtimes, targets
 from onnxscript_ops.errors import ExportError
 from onnxscript_ops.exporter import saving
+from onnxscript_ops.exporter.pipeline import export
 from onnxscript_ops.exporter.support import unsupported
 from onnxscript_ops.verify import InputError, Report, VerificationError, compare, verify
 from onnxscript_ops.verify.errors import one_line
@@ -53,7 +53,7 @@ def _export(options: argparse.Namespace) -> int:
     axes: dict[str, dict[int, str]] = {}
     for name, axis, label in options.axis_name:
         axes.setdefault(name, {})[axis] = label
-    onnxscript_ops.export(
+    export(
         saved.read_program(options.program),
         (),
         options.output,
@@ -83,7 +83,7 @@ def _verify(options: argparse.Namespace) -> int:
     if options.model:
         program = saved.pair(captured, options.model)
     else:
-        program = onnxscript_ops.export(
+        program = export(
             captured, opset_version=options.opset, target=options.target, verbose=options.progress
         )
     report = verify(program, args, kwargs, other_sizes=options.other_sizes, **_checking(options))

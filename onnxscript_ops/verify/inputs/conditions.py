@@ -103,7 +103,7 @@ def recorded(program: torch.export.ExportedProgram, assumed_too: bool) -> Iterat
     for size, bounds in program.range_constraints.items():
         yield from (size <= n for n in [bounds.upper] if n.is_Integer)
         yield from (size >= n for n in [bounds.lower] if n.is_Integer)
-    sizes = (n for x in values if isinstance(x, torch.Tensor) for n in x.shape)
+    sizes: Any = (n for x in values if isinstance(x, torch.Tensor) for n in x.shape)
     if (size := next((n for n in sizes if isinstance(n, torch.SymInt)), None)) is not None:
         records = size.node.shape_env
         deferred = [each for group in records.deferred_runtime_asserts.values() for each in group]

@@ -68,7 +68,7 @@ def locate(
 class _Digest(NamedTuple):
     """Enough of a tensor to know it again, in whichever shape."""
 
-    count: int
+    numel: int
     total: float
     size: float
 
@@ -150,7 +150,7 @@ def _lost(trace: _Trace, replay: Replay, arguments: Sequence[Any]) -> list[_Resu
 
     def keep(node: Any, result: Any) -> Any:
         for digest in map(_Digest.of, _tensors(result)):
-            held.setdefault(digest.count, set()).add(digest)
+            held.setdefault(digest.numel, set()).add(digest)
         return result
 
     keep(None, [*arguments, *replay.stored.values()])
@@ -160,7 +160,7 @@ def _lost(trace: _Trace, replay: Replay, arguments: Sequence[Any]) -> list[_Resu
         result
         for result in trace.results
         if not any(
-            result.digest.is_like(x, result.tolerance) for x in held.get(result.digest.count, ())
+            result.digest.is_like(x, result.tolerance) for x in held.get(result.digest.numel, ())
         )
     ]
 

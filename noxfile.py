@@ -249,6 +249,15 @@ def vision(session: nox.Session) -> None:
 
 
 @nox.session(reuse_venv=True)
+def patched(session: nox.Session) -> None:
+    """Test `patched()` with libraries that call torch.onnx.export themselves."""
+    python = session.virtualenv.bin + os.sep + "python"
+    install_torch(session, python, *LATER_TORCH)
+    pip(session, python, "lightning==2.6.6", "ultralytics==8.4.190", "--editable", ".[test]")
+    pytest(session, python, "tests/adapters/other_libraries.py", "--quiet", *session.posargs)
+
+
+@nox.session(reuse_venv=True)
 def oldest(session: nox.Session) -> None:
     """Run the tests with the oldest onnx, onnx-ir, onnxscript and onnxruntime that are declared."""
     floors = re.findall(r'^ +"(onnx[\w-]*)>=([\d.]+)[^;"]*(;[^"]*)?"', PYPROJECT, re.MULTILINE)

@@ -43,16 +43,36 @@ def is_traced(x: Any) -> bool:
 
 @patch("torch.export traces the forward of an autograd.Function, and ignores its symbolic")
 def functions_with_symbolic(adapter: Callable[..., Any]) -> Iterator[None]:
-    base = torch.autograd.function._SingleLevelFunction
+    """Their `forward` is replaced: `apply` may be bound to a name already, or be written in C++."""
 
-    def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-        forward = super(base, function).apply
-        if hasattr(function, "symbolic") and proxy_tensor.get_proxy_mode():
-            return adapter(function, forward, args, kwargs)
-        return forward(*args, **kwargs)
+    def intercepted(function: Any) -> Any:
+        forward = inspect.unwrap(function.forward, stop=lambda f: not hasattr(f, "intercepts"))
+        takes_context = function.setup_context is torch.autograd.Function.setup_context
 
-    # Function.apply calls this one, also where it was bound to a name before the capture.
-    with replaced(base, "apply", classmethod(apply)):
+        @functools.wraps(forward)
+        def either(*args: Any, **kwargs: Any) -> Any:
+            if proxy_tensor.get_proxy_mode() is None:
+                return forward(*args, **kwargs)
+            if not takes_context:
+                return adapter(function, forward, args, kwargs)
+            unused = mock.Mock(needs_input_grad=(False,) * len(args))
+            return adapter(function, functools.partial(forward, unused), args[1:], kwargs)
+
+        either.intercepts = True  # type: ignore[attr-defined]
+        return staticmethod(either)
+
+    def watch(function: Any, **options: Any) -> None:
+        if hasattr(function, "symbolic"):
+            stack.enter_context(replaced(function, "forward", intercepted(function)))
+        for subclass in function.__subclasses__():
+            watch(subclass)
+
+    with contextlib.ExitStack() as stack:
+        watch(torch.autograd.Function)
+        # `forward` may define such a class, or import it.
+        stack.enter_context(
+            replaced(torch.autograd.Function, "__init_subclass__", classmethod(watch))
+        )
         yield
 
 
@@ -91,6 +111,15 @@ def no_checkpointing() -> Iterator[None]:
         return function(*args, **{name: x for name, x in kwargs.items() if name not in own})
 
     with redirected(checkpoint, call):
+        yield
+
+
+@patch("The old exporter's way to compute with a shape writes it to real memory")
+def shapes_as_tensors() -> Iterator[None]:
+    with (
+        replaced(torch, "_shape_as_tensor", lambda x: torch.tensor([*x.shape], dtype=torch.long)),
+        replaced(torch, "_reshape_from_tensor", lambda x, shape: x.reshape(shape.tolist())),
+    ):
         yield
 
 

@@ -131,3 +131,18 @@ def test_a_registered_symbolic_gets_every_argument_as_a_value():
         torch.onnx.unregister_custom_op_symbolic("tests::joined", 9)
     with pytest.raises(ExportError, match="no translation"):
         support.export(model, randn(3))
+
+
+def test_a_function_that_forward_defines_and_that_inherits_its_symbolic():
+    class Negated(torch.autograd.Function):
+        symbolic = staticmethod(lambda g, x: g.op("Neg", x))
+
+    def model(x):
+        class Placeholder(Negated):
+            forward = staticmethod(lambda x: x * 0 if torch.onnx.is_in_onnx_export() else -x)
+            setup_context = staticmethod(lambda ctx, inputs, output: None)
+
+        return Placeholder.apply(x)
+
+    support.check(model, randn(3))
+    assert "forward" not in vars(Negated)

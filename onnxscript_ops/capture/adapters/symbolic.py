@@ -64,7 +64,7 @@ def _apply(function: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -
         symbolic.CALLS.append((function, arguments))
     call = symbolic.CALLS.index((function, arguments))
     sizes = [size for shape in shapes for size in shape]
-    results = _call(call, [x.detach() for x in inputs], dtypes, list(map(len, shapes)), sizes)
+    results = _call(call, inputs, dtypes, list(map(len, shapes)), sizes)
     return results[0] if written.is_one_tensor else tuple(results)
 
 

@@ -12,7 +12,7 @@ from onnxscript_ops.verify.diagnosis import Diagnosis, describe_inputs
 from onnxscript_ops.verify.difference import Difference, measure, measure_form, worst
 from onnxscript_ops.verify.errors import InputError, one_line
 from onnxscript_ops.verify.inputs import conditions
-from onnxscript_ops.verify.inputs.sizes import Resizer
+from onnxscript_ops.verify.inputs.sizes import MOST_TRIES, Resizer
 from onnxscript_ops.verify.inputs.variants import variants
 from onnxscript_ops.verify.localization import capture
 from onnxscript_ops.verify.onnx_graph import branches, quantized
@@ -71,11 +71,16 @@ class Verification:
                 resizer.try_both_sides(condition)
         if self._model:
             resizer.try_ones()
+        resizer.try_unvaried(within_ranges=self._model is None)
         for formula in dict.fromkeys(
             conditions.recorded(self._replay.program, self._model is not None)
         ):
             resizer.try_both_sides(conditions.of_formula(formula))
-        if unvaried := ", ".join(resizer.unvaried()):
+        if resizer.is_cut_short:
+            self._diagnosis.note(
+                f"There were more than {MOST_TRIES} sizes to try: the rest were left."
+            )
+        elif unvaried := ", ".join(resizer.unvaried()):
             side = "the model" if self._model else "the captured program"
             advice = "" if self._model else " Pass model=, in case the capture is at fault."
             self._diagnosis.note(

@@ -30,7 +30,6 @@ _LARGEST = 1 << 20
 
 @dataclasses.dataclass(frozen=True)
 class Condition:
-    text: str
     symbols: tuple[sympy.Symbol, ...]
     constants: frozenset[int]  # which are likely places for it to change
     evaluate: Callable[[Sizes], Any]
@@ -61,11 +60,11 @@ class Condition:
 
 
 def of_formula(formula: sympy.Basic) -> Condition:
+    symbols = tuple(sorted(formula.free_symbols, key=str))
     return Condition(
-        str(formula),
-        tuple(sorted(formula.free_symbols, key=str)),
+        symbols,
         frozenset(abs(int(n)) for n in formula.atoms(sympy.Integer)),
-        lambda sizes: formula.xreplace({s: sympy.Integer(sizes[s]) for s in formula.free_symbols}),
+        lambda sizes: formula.xreplace({s: sympy.Integer(sizes[s]) for s in symbols}),
     )
 
 
@@ -87,7 +86,6 @@ def of_text(text: str, axes: Mapping[str, sympy.Expr]) -> Condition | None:
         return eval(code, {**_FUNCTIONS, **values, "__builtins__": {}})
 
     return Condition(
-        text,
         tuple(sorted({s for size in used.values() for s in size.free_symbols}, key=str)),
         frozenset(n for n in numbers if isinstance(n, int)),
         evaluate,

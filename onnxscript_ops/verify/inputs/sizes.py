@@ -22,6 +22,7 @@ _LARGER: list[Move] = [lambda n, rank: n + 1 + 2 * rank, lambda n, _: n + 1, lam
 _SMALLER: list[Move] = [lambda n, _: n // 2 + 1, lambda n, _: n - 1, lambda n, _: n // 2]
 # A boundary is tried if all the program's tensors together stay within one of these there.
 _AFFORDABLE_BYTES, _AFFORDABLE_GROWTH = 1 << 30, 8
+MOST_TRIES = 32  # a cache has a hundred axes, and a large model as many guards
 
 
 class Resizer:
@@ -60,14 +61,21 @@ class Resizer:
         self.current = self.given
         #: Boundaries that were left untried, as the tensors would be too large there.
         self.too_large: list[str] = []
+        #: Whether there were more sizes to try than MOST_TRIES.
+        self.is_cut_short = False
 
     def try_nearby(self, within_ranges: bool) -> None:
         """A larger size and a smaller one."""
         for moves in (_LARGER, _SMALLER):
             self._first_that_runs(self._moved(self._free, moves, within_ranges))
+
+    def try_unvaried(self, within_ranges: bool) -> None:
+        """The axes that would not move together with all the others."""
         for symbol in self._free:
             if not self._has_varied(symbol) and len(self._free) > 1:
-                self._first_that_runs(self._moved([symbol], _LARGER + _SMALLER, within_ranges))
+                for moved in (self._twins(symbol), [symbol]):
+                    if self._first_that_runs(self._moved(moved, _LARGER + _SMALLER, within_ranges)):
+                        break
 
     def try_ones(self) -> None:
         """Each axis at 1, where broadcasting and `squeeze` act."""
@@ -77,8 +85,8 @@ class Resizer:
 
     def try_both_sides(self, condition: Condition) -> None:
         """Right at its boundary, along the first axis that PyTorch lets cross it."""
-        if not set(condition.symbols) <= self.given.keys():
-            return  # it is about the data
+        if self.is_cut_short or not set(condition.symbols) <= self.given.keys():
+            return  # the latter is about the data
         outcome = condition.holds(self.given)
 
         def is_across(sizes: Sizes) -> bool:
@@ -88,7 +96,7 @@ class Resizer:
             if (boundary := condition.boundary(self.given, symbol)) is None:
                 continue
             (near, far), given = boundary, self.given[symbol]
-            if not self._is_affordable(self.given | {symbol: far}):
+            if not self._is_affordable(self.given | dict.fromkeys(self._twins(symbol), far)):
                 self.too_large.append(f"{self._places[symbol]} at {far}")
                 continue
             self._first_that_runs(self._with(symbol, [near]))
@@ -124,15 +132,21 @@ class Resizer:
                 yield self.given | moved
 
     def _with(self, symbol: sympy.Symbol, values: list[int]) -> Iterator[Sizes]:
-        """The axis alone, and then with those of the same size, in case the model ties them."""
-        twins = [other for other in self._free if self.given[other] == self.given[symbol]]
         for n in filter(None, values):
-            yield from (self.given | dict.fromkeys(moved, n) for moved in ([symbol], twins))
+            for moved in (self._twins(symbol), [symbol]):
+                yield self.given | dict.fromkeys(moved, n)
+
+    def _twins(self, symbol: sympy.Symbol) -> list[sympy.Symbol]:
+        """The axes of the same size. Most often they are meant to be equal, as a mask's are."""
+        return [other for other in self._free if self.given[other] == self.given[symbol]]
 
     def _first_that_runs(self, candidates: Iterable[Sizes]) -> bool:
         for sizes in candidates:
             if sizes in self._ran:
                 return True
+            if len(self._ran) + len(self._refused) > MOST_TRIES:
+                self.is_cut_short = True
+                break
             if sizes in self._refused or (arguments := self._resized(sizes)) is None:
                 continue
             self.current = sizes

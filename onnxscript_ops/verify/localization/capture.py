@@ -31,6 +31,7 @@ _LIBRARIES = (
     "<frozen",
     "<string>",
 )
+_LARGEST_SAMPLE = 1 << 16
 _RETURN = 0  # as a line number
 
 
@@ -75,9 +76,9 @@ class _Digest(NamedTuple):
     @classmethod
     def of(cls, tensor: torch.Tensor) -> _Digest:
         x = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-        x = x.detach().double().nan_to_num(0, 0, 0).flatten()
+        x = x.detach().flatten()[:: 1 + x.numel() // _LARGEST_SAMPLE].double().nan_to_num(0, 0, 0)
         weights = torch.linspace(1, 2, len(x), dtype=x.dtype, device=x.device)  # order counts
-        return cls(len(x), (x * weights).sum().item(), x.abs().sum().item())
+        return cls(tensor.numel(), (x * weights).sum().item(), x.abs().sum().item())
 
     def is_like(self, other: _Digest, tolerance: float) -> bool:
         bound = tolerance * self.size

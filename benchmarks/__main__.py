@@ -23,6 +23,7 @@ import torch
 import onnxscript_ops
 from benchmarks.case import Case, Function, apart, feed, load, one_call, quieten
 
+GROUPS = ("blocks", "models", "peers")
 COLUMNS = ("latency", "export", "memory", "nodes", "vs_eager")
 SESSIONS = 4  # each lays its buffers out differently, which alone can move a time by 30%
 ROUNDS, ROUND_SECONDS = 4, 0.05
@@ -81,9 +82,24 @@ def gains(build: Callable[[], Case], ours: dict[str, Any], provider: str) -> lis
     return [stock / graph, *(a / b for a, b in zip(stock_cost, our_cost)), eager / graph]
 
 
+def beside_peers(only: str) -> bool:
+    """Print the rows of benchmarks/peers.py. Returns whether all could be measured."""
+    peers, measured = importlib.import_module("benchmarks.peers"), True
+    print("peers", "gain", sep="\t")
+    for name, peer in vars(peers).items():
+        if name.startswith("peer_") and re.search(only, name[5:]):
+            try:
+                for label, gain in apart(peers.rows, peer):
+                    print(label, f"{gain:.2f}", sep="\t", flush=True)
+            except Exception as error:
+                measured = False
+                print(name[5:], "failed", " ".join(str(error).split())[:200], sep="\t", flush=True)
+    return measured
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("group", nargs="?", choices=["blocks", "models"], help="default: both")
+    parser.add_argument("group", nargs="?", choices=GROUPS, help="default: all")
     parser.add_argument("--only", default="", help="a regular expression on the case's name")
     parser.add_argument("--opset", type=int, help="for our graph; stock's stays at its default")
     parser.add_argument("--provider", default="CPU", help="such as CUDA; eager stays on the CPU")
@@ -92,7 +108,10 @@ def main() -> None:
     ours = {"opset_version": options.opset, "target": options.target}
 
     failed = False
-    for group in [options.group] if options.group else ["blocks", "models"]:
+    for group in [options.group] if options.group else GROUPS:
+        if group == "peers":
+            failed |= not beside_peers(options.only)
+            continue
         print(group, *COLUMNS, sep="\t")
         rows = []
         for name, build in vars(importlib.import_module(f"benchmarks.cases.{group}")).items():

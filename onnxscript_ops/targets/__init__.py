@@ -14,6 +14,7 @@ from onnxscript_ops.lowering.dead_code import remove_dead_nodes
 from onnxscript_ops.lowering.forms import choose_forms
 from onnxscript_ops.lowering.fusions import fuse
 from onnxscript_ops.lowering.half_precision import keep_half_precision
+from onnxscript_ops.lowering.integer_products import multiply_integers
 from onnxscript_ops.lowering.legalization import legalize, spell_for_opset
 from onnxscript_ops.lowering.onnxruntime import (
     hide_near_norms,
@@ -22,7 +23,7 @@ from onnxscript_ops.lowering.onnxruntime import (
     tune_for_onnxruntime,
 )
 from onnxscript_ops.lowering.packing import pack_weights
-from onnxscript_ops.lowering.quantization import arrange_quantized_weights, multiply_integers
+from onnxscript_ops.lowering.quantization import arrange_quantized_weights
 from onnxscript_ops.lowering.weights import fold_into_weights
 from onnxscript_ops.targets.tables import Kernels, faults
 

@@ -82,6 +82,9 @@ class _Int8(_Weight):
     def __init__(self, weight: Any, weights: packed.Weights) -> None:
         super().__init__(weight, weights)
         self.inputs = weight.act_quant_kwargs
+        if self.inputs is not None:
+            packed.define_operators()
+            self.has_one_input_scale = type(self.inputs.granularity).__name__ == "PerTensor"
         for name in ("act_pre_scale", "act_quant_scale", "act_quant_zero_point"):
             self.register_buffer(name, getattr(weight, name))
 
@@ -89,27 +92,36 @@ class _Int8(_Weight):
         dtype, x = x.dtype, x if self.act_pre_scale is None else x * self.act_pre_scale
         if self.inputs is None:
             return F.linear(x, self.dequantize().to(x.dtype), bias).to(dtype)
-        levels, scale, zero = self._quantized(x)
-        y = torch.ops.aten._int_mm(levels.reshape(-1, x.shape[-1]), self.qdata.t())
-        y = (y.float() * scale.reshape(-1, 1)).to(dtype)
-        if self.inputs.mapping_type.name == "ASYMMETRIC":
-            y = y - ((zero * scale).reshape(-1, 1) * self.qdata.sum(-1).float()).to(dtype)
+        rows = x.reshape(-1, x.shape[-1])
+        scale, zero = self._grid(rows)
+        steps = rows * (1.0 / scale)
+        steps = steps if zero is None else steps.round() + zero
+        levels = packed.decomposed.quantize_per_tensor(steps, 1.0, 0, *self.limits, torch.int8)
+        y = (torch.ops.aten._int_mm(levels, self.qdata.t()).float() * scale).to(dtype)
+        if zero is not None and self.inputs.mapping_type.name == "ASYMMETRIC":
+            y = y - (zero * scale * self.qdata.sum(-1).float()).to(dtype)
         y = (y * self.scale.flatten()).reshape(*x.shape[:-1], self.shape[0])
         return (y if bias is None else y + bias).to(dtype)
 
-    def _quantized(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        from torchao.quantization.utils import get_block_size
+    @property
+    def limits(self) -> tuple[int, int]:
+        return (-64, 63) if self.inputs.reduce_range else _INT8
 
-        block = list(get_block_size(x.shape, self.inputs.granularity))
-        limits = [n // 2 for n in _INT8] if self.inputs.reduce_range else _INT8
+    def _grid(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The scale and the zero point, as columns."""
         scale, zero = self.act_quant_scale, self.act_quant_zero_point
         if scale is None:
             mapping, eps = self.inputs.mapping_type.name, torch.finfo(torch.float32).eps
-            scale, zero = torchao.choose_qparams_affine(
-                x, mapping, block, torch.int8, *limits, eps, torch.float32, torch.int8
-            )
-        zero = torch.zeros_like(scale, dtype=torch.int8) if zero is None else zero
-        return torchao.quantize_affine(x, block, scale, zero, torch.int8, *limits), scale, zero
+            rows = rows.reshape(1, -1) if self.has_one_input_scale else rows
+            low, high = self.limits
+            if mapping == "SYMMETRIC":  # torchao's operator would find both ends of the range
+                scale = (rows.abs().amax(1) / ((high - low) / 2)).clamp(min=eps).float()
+            else:
+                block, kinds = [1, rows.shape[1]], (torch.float32, torch.int8)
+                scale, zero = torchao.choose_qparams_affine(
+                    rows, mapping, block, torch.int8, low, high, eps, *kinds
+                )
+        return scale.reshape(-1, 1), None if zero is None else zero.reshape(-1, 1)
 
 
 _KINDS = {"IntxUnpackedToInt8Tensor": _Intx, "Int8Tensor": _Int8}

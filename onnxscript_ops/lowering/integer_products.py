@@ -1,0 +1,123 @@
+"""Products of two quantized operands that ONNX Runtime would otherwise compute in floats."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from onnxscript_ops.graph import Tensor, cond, constant, extremes, op, permute, reshape
+from onnxscript_ops.lowering.quantization import Quantized, is_stored
+from onnxscript_ops.lowering.rewriting import Rules
+from onnxscript_ops.ops.quantization import Grid, follows_dequantization
+
+multiply_integers = Rules("multiply_integers")
+
+
+def _by_division(
+    x: Tensor, scale: Tensor, zero: Tensor, low: int, high: int, dtype: torch.dtype
+) -> Tensor:
+    """QuantizeLinear itself, as the fused kernels round. A narrower range is cut out after it."""
+    operands = Grid(scale, zero, low, high, None).operands(dtype)
+    levels = op.QuantizeLinear(x, *operands, shape=x.shape)
+    return levels if (low, high) == extremes(dtype) else op.Clip(levels, low, high)
+
+
+def _moved(x: Tensor, offset: int) -> Tensor:
+    return (x.to(torch.int32) + offset if offset else x).to(torch.uint8)
+
+
+def _sums_saturate() -> Tensor:
+    """Without VNNI, the quick kernel adds pairs of products in 16 bits. The runtime works this
+    out when it loads the model, and keeps one branch of the If."""
+    rows = constant(torch.full((2, 16), 255, dtype=torch.uint8))
+    columns = constant(torch.full((16, 2), 127, dtype=torch.int8))
+    return op.MatMulInteger(rows, columns, shape=[2, 2])[0, 0] < 16 * 255 * 127
+
+
+def _integer_product(a: Tensor, a_zero: Tensor | None, b: Tensor, b_zero: Tensor | None) -> Tensor:
+    """Rows become unsigned, since the kernel for signed ones is thirty times slower."""
+    operands = a.made_by("Quantize") if a.attribute("axis") is None else None
+    low, high = (a.attribute("low"), a.attribute("high")) if operands else extremes(a.dtype)
+    offset = 128 if a.dtype == torch.int8 else 0
+    if operands:
+        x, scale, zero = operands
+        limits = int(low) + offset, int(high) + offset
+        a = _by_division(x, scale, _moved(zero, offset), *limits, torch.uint8)
+    else:
+        a = _moved(a, offset)
+    a_zero = constant(offset, a.dtype) if a_zero is None else _moved(a_zero, offset)
+    shape = [*a.shape[:-1], b.shape[1]]
+
+    def quick() -> Tensor:
+        return op.MatMulInteger(a, b, a_zero, b_zero, shape=shape)
+
+    def unsigned() -> Tensor:
+        zero = constant(128, a.dtype) if b_zero is None else _moved(b_zero, 128)
+        return op.MatMulInteger(a, _moved(b, 128), a_zero, zero, shape=shape)
+
+    if high + offset < 128 or b.dtype == torch.uint8:
+        return quick()
+    return cond(_sums_saturate(), unsigned, quick)
+
+
+@multiply_integers.replacing("Linear")
+def _dynamic_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    """The runtime fuses a DequantizeLinear only if its scale is a constant."""
+    rows, stored = Quantized.of(x), Quantized.matrix(weight)
+    if rows is None or rows.axis is not None or is_stored(rows.scale):
+        return None
+    if stored is None or stored.block_size or stored.axis == 1:
+        return None
+    product = _integer_product(rows.levels, rows.zero, stored.levels.mT, stored.zero)
+    y = product.to(x.dtype) * (rows.scale * stored.scale)
+    return y if bias is None else y + bias
+
+
+@multiply_integers.replacing("MatMul")
+def _widened_product(a: Tensor, b: Tensor) -> Tensor | None:
+    """An int32 product of matrices that were bytes, as `torch._int_mm` is."""
+    left, right = a.made_by("Cast"), b.made_by("Cast")
+    if a.dtype != torch.int32 or not left or not right or a.ndim < 2 or b.ndim != 2:
+        return None
+    if not {left[0].dtype, right[0].dtype} <= {torch.int8, torch.uint8}:
+        return None
+    return _integer_product(left[0], None, right[0], None)
+
+
+@multiply_integers.replacing("Quantize")
+def _narrow_range(x: Tensor, scale: Tensor, zero: Tensor, axis: int | None, **limits: Any) -> Any:
+    """A Clip before the QuantizeLinear would keep it from being fused into a convolution."""
+    if axis is not None or limits["dtype"].itemsize != 1 or not follows_dequantization(x):
+        return None
+    return _by_division(x, scale, zero, **limits)
+
+
+@multiply_integers.matching("Conv")
+def _pointwise_convolution(y: Tensor) -> Tensor | None:
+    """QLinearConv gives only integers. A float result, as before a sum, takes a MatMul."""
+    x, weight, bias, *_ = *(y.made_by("Conv") or ()), None, None, None
+    if x is None or weight is None or _is_quantized_next(y):
+        return None
+    rows, stored = Quantized.of(x), Quantized.of(weight)
+    if rows is None or rows.axis is not None or not is_stored(rows.scale):
+        return None
+    if stored is None or stored.block_size or stored.axis not in (None, 0):
+        return None
+    sizes = [*weight.shape[2:], *(y.attribute("strides") or ()), y.attribute("group") or 1]
+    if set(sizes) != {1} or any(y.attribute("pads") or ()):
+        return None
+    last = [0, *range(2, x.ndim), 1]
+    pixels = dataclasses.replace(rows, levels=permute(rows.levels, last)).dequantized()
+    matrix = dataclasses.replace(stored, levels=reshape(stored.levels, weight.shape[:2]))
+    product = pixels @ matrix.transposed().dequantized()
+    product = product if bias is None else op.Sum(product, bias)
+    return permute(product, [0, x.ndim - 1, *range(1, x.ndim - 1)])
+
+
+def _is_quantized_next(y: Tensor) -> bool:
+    nodes = [node for node in y.ir.consumers() if node.op_type != "Shape"]
+    while len(nodes) == 1 and nodes[0].op_type in ("Relu", "Clip", "PassingNaNOn"):
+        nodes = list(nodes[0].outputs[0].consumers())
+    return bool(nodes) and all(node.op_type == "Quantize" for node in nodes)

@@ -115,7 +115,7 @@ def peer_resnet50_int8() -> Rows:
     captured = torch.export.export(
         copy.deepcopy(case.model), case.args, dynamic_shapes=case.dynamic_shapes
     )
-    config = x86.get_default_x86_inductor_quantization_config(reduce_range=True)
+    config = x86.get_default_x86_inductor_quantization_config()
     quantizer = x86.X86InductorQuantizer().set_global(config)
     observed = quantize_pt2e.prepare_pt2e(captured.module(), quantizer)
     observed(*case.args)

@@ -10,6 +10,7 @@ import torch
 from onnxscript_ops.graph import Tensor, cond, constant, extremes, op, permute, reshape
 from onnxscript_ops.lowering.quantization import Quantized, is_stored
 from onnxscript_ops.lowering.rewriting import Rules
+from onnxscript_ops.lowering.saturation import moved, sums_saturate
 from onnxscript_ops.ops.quantization import Grid, follows_dequantization
 
 multiply_integers = Rules("multiply_integers")
@@ -24,18 +25,6 @@ def _by_division(
     return levels if (low, high) == extremes(dtype) else op.Clip(levels, low, high)
 
 
-def _moved(x: Tensor, offset: int) -> Tensor:
-    return (x.to(torch.int32) + offset if offset else x).to(torch.uint8)
-
-
-def _sums_saturate() -> Tensor:
-    """Without VNNI, the quick kernel adds pairs of products in 16 bits. The runtime works this
-    out when it loads the model, and keeps one branch of the If."""
-    rows = constant(torch.full((2, 16), 255, dtype=torch.uint8))
-    columns = constant(torch.full((16, 2), 127, dtype=torch.int8))
-    return op.MatMulInteger(rows, columns, shape=[2, 2])[0, 0] < 16 * 255 * 127
-
-
 def _integer_product(a: Tensor, a_zero: Tensor | None, b: Tensor, b_zero: Tensor | None) -> Tensor:
     """Rows become unsigned, since the kernel for signed ones is thirty times slower."""
     operands = a.made_by("Quantize") if a.attribute("axis") is None else None
@@ -44,22 +33,22 @@ def _integer_product(a: Tensor, a_zero: Tensor | None, b: Tensor, b_zero: Tensor
     if operands:
         x, scale, zero = operands
         limits = int(low) + offset, int(high) + offset
-        a = _by_division(x, scale, _moved(zero, offset), *limits, torch.uint8)
+        a = _by_division(x, scale, moved(zero, offset), *limits, torch.uint8)
     else:
-        a = _moved(a, offset)
-    a_zero = constant(offset, a.dtype) if a_zero is None else _moved(a_zero, offset)
+        a = moved(a, offset)
+    a_zero = constant(offset, a.dtype) if a_zero is None else moved(a_zero, offset)
     shape = [*a.shape[:-1], b.shape[1]]
 
     def quick() -> Tensor:
         return op.MatMulInteger(a, b, a_zero, b_zero, shape=shape)
 
     def unsigned() -> Tensor:
-        zero = constant(128, a.dtype) if b_zero is None else _moved(b_zero, 128)
-        return op.MatMulInteger(a, _moved(b, 128), a_zero, zero, shape=shape)
+        zero = constant(128, a.dtype) if b_zero is None else moved(b_zero, 128)
+        return op.MatMulInteger(a, moved(b, 128), a_zero, zero, shape=shape)
 
     if high + offset < 128 or b.dtype == torch.uint8:
         return quick()
-    return cond(_sums_saturate(), unsigned, quick)
+    return cond(sums_saturate(), unsigned, quick)
 
 
 @multiply_integers.replacing("Linear")

@@ -24,6 +24,7 @@ from onnxscript_ops.lowering.onnxruntime import (
 )
 from onnxscript_ops.lowering.packing import pack_weights
 from onnxscript_ops.lowering.quantization import arrange_quantized_weights
+from onnxscript_ops.lowering.saturation import avoid_saturation
 from onnxscript_ops.lowering.weights import fold_into_weights
 from onnxscript_ops.targets.tables import Kernels, faults
 
@@ -64,6 +65,7 @@ OPENVINO_PASSES = (
 _AFTER_FUSING = (
     optimization(multiply_integers),
     *ARRANGE_QUANTIZED,
+    avoid_saturation,
     trust_extremes_with_nan,
     tune_for_onnxruntime,
     hide_near_norms,
@@ -73,6 +75,7 @@ _AFTER_FUSING = (
 )
 ONNXRUNTIME_PASSES = (*FUSE, *_AFTER_FUSING, pack_weights(casts_int4=True))
 ONNXRUNTIME_1_20_PASSES = (*FUSE, *_AFTER_FUSING, pack_weights(casts_int4=False))
+CUDA_PASSES = tuple(step for step in ONNXRUNTIME_PASSES if step is not avoid_saturation)
 CONTRIB_PASSES = (
     *FUSE,
     optimization(attend_in_place),
@@ -94,7 +97,7 @@ TARGETS: dict[str, Callable[[str], Target]] = {
     ),
     # 22 is the newest opset that has passed there; at 28 a causal Attention node crashes.
     "onnxruntime-cuda": lambda name: Target(
-        name, 22, ONNXRUNTIME_PASSES, Kernels("onnxruntime"), faults("onnxruntime", name)
+        name, 22, CUDA_PASSES, Kernels("onnxruntime"), faults("onnxruntime", name)
     ),
     "openvino": lambda name: Target(
         name,

@@ -1,5 +1,6 @@
 """torchao's `quantize_` and pt2e."""
 
+import onnx_ir as ir
 import pytest
 import torch
 from torch import nn
@@ -149,13 +150,40 @@ def through_pt2e(model, x, **settings):
 
 @pytest.mark.parametrize("shape", [(40, 96), (8, 5, 96)])
 @pytest.mark.parametrize("is_dynamic", [False, True])
-def test_a_pt2e_perceptron_runs_on_integer_kernels(is_dynamic, shape):
+@pytest.mark.parametrize("seven_bits", [False, True])
+def test_a_pt2e_perceptron_runs_on_integer_kernels(seven_bits, is_dynamic, shape):
     layers = nn.Sequential(nn.Linear(96, 64), nn.ReLU(), nn.Linear(64, 32))
-    model = through_pt2e(layers, randn(*shape), is_dynamic=is_dynamic, reduce_range=True)
+    model = through_pt2e(layers, randn(*shape), is_dynamic=is_dynamic, reduce_range=seven_bits)
     program = export(model, randn(*shape))
     assert_near(results(program, model, randn(*shape, seed=1)), 1e-5)
     found = runtime_op_types(program)
-    assert found["MatMulIntegerToFloat"] == 2 and not FLOAT_PRODUCTS & set(found)
+    assert found["MatMulIntegerToFloat"] == 2 and not {"If", *FLOAT_PRODUCTS} & set(found)
+    assert op_types(program)["If"] == (0 if seven_bits else 2)
+
+
+@pytest.mark.parametrize("kind", ["static", "dynamic", "convolution"])
+def test_the_form_for_processors_without_vnni_gives_the_same(kind):
+    x = randn(4, 3, 12, 12)
+    layers = nn.Sequential(nn.Conv2d(3, 8, 3), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(200, 50))
+    layers = layers if kind == "convolution" else nn.Sequential(nn.Linear(12, 8))
+    model = through_pt2e(layers, x, is_dynamic=kind == "dynamic", reduce_range=False)
+    program = export(model, x)
+    ((before, _),), kernels = results(program, model, x), runtime_op_types(program)
+    branching = [node.attributes for node in program.model.graph if node.op_type == "If"]
+    assert branching
+    for attributes in branching:
+        unsigned = attributes["then_branch"].value
+        attributes["else_branch"] = ir.AttrGraph("else_branch", unsigned)
+    assert_near([(results(program, model, x)[0][0], before)], 1e-5)
+    assert runtime_op_types(program) == kernels
+
+
+def test_a_pointwise_convolution_with_a_float_result_is_an_integer_product():
+    x = randn(2, 8, 5, 6)
+    model = through_pt2e(nn.Sequential(nn.Conv2d(8, 4, 1)), x)
+    program = export(model, x)
+    assert_near(results(program, model, x), 1e-5)
+    assert not FLOAT_PRODUCTS & set(runtime_op_types(program))
 
 
 def test_pt2e_convolutions_run_on_integer_kernels():

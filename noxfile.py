@@ -157,6 +157,12 @@ def sweep(session: nox.Session) -> None:
 
 
 @nox.session(python=False)
+def generation_sweep(session: nox.Session) -> None:
+    """Export many language models for generation, and compare each with model.generate."""
+    run(session, project(session), "-m", "benchmarks.generation_sweep", *session.posargs)
+
+
+@nox.session(python=False)
 def census(session: nox.Session) -> None:
     """Count the OpInfo operators that each exporter gets right: -- float32 --stride 10"""
     run(session, project(session), "-m", "benchmarks.census", *session.posargs)

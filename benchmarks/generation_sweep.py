@@ -26,6 +26,8 @@ DECODERS = """bloom codegen cohere cohere2 deepseek_v3 exaone4 falcon gemma gemm
 gpt2 gpt_bigcode gpt_neox gpt_oss gptj granite granitemoe llama mistral mixtral mpt nemotron olmo2
 olmoe opt phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe smollm3 stablelm starcoder2 xglm""".split()
 ARCHITECTURES = [*DECODERS, *sweep.TEXT_TO_TEXT, *sweep.SPEECH_TO_TEXT]
+#: The attention kernel rotates only heads whose width is a multiple of 16.
+WIDE_HEADS = {name: {"head_dim": 16} for name in "gemma3_text llama mistral qwen2 qwen3".split()}
 NEW_TOKENS, PADDING, START = 6, 1, 2
 #: Longer than the shrunk sliding window, and a prompt of one token.
 LENGTHS = (9, 4, 1)
@@ -38,7 +40,7 @@ def shrunk(architecture: str) -> Any:
     elif architecture in sweep.SPEECH_TO_TEXT:
         auto = transformers.AutoModelForSpeechSeq2Seq
     torch.manual_seed(0)
-    model = sweep.shrunk(architecture, auto)
+    model = sweep.shrunk(architecture, auto, **WIDE_HEADS.get(architecture, {}))
     model.generation_config = transformers.GenerationConfig(
         pad_token_id=PADDING, eos_token_id=PADDING, decoder_start_token_id=START, use_cache=True
     )

@@ -7,10 +7,11 @@ import onnxscript_ops
 model = AutoModelForSeq2SeqLM.from_pretrained("google-t5/t5-small")
 tokenizer = AutoTokenizer.from_pretrained("google-t5/t5-small")
 runtime = genai.Model(str(onnxscript_ops.export_for_generation(model, "t5")))
-source = dict(tokenizer("translate English to German: The house is old.", return_tensors="np"))
 encoder = ort.InferenceSession("t5/encoder.onnx")
+source = dict(tokenizer("translate English to German: The house is old.", return_tensors="np"))
 generator = genai.Generator(runtime, genai.GeneratorParams(runtime))
-for output, array in zip(encoder.get_outputs(), results := encoder.run(None, source)):
+generator.set_model_input("encoder_attention_mask", source["attention_mask"])
+for output, array in zip(encoder.get_outputs()[1:], cross := encoder.run(None, source)[1:]):
     generator.set_model_input(output.name, array)
 generator.append_tokens([model.generation_config.decoder_start_token_id])
 while not generator.is_done():

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from transformers import cache_utils
 
 from onnxscript_ops.errors import ExportError
-from onnxscript_ops.graph import Dim, Tensor, op
+from onnxscript_ops.graph import Dim, Tensor
+from onnxscript_ops.numerics.cache import sized
 from onnxscript_ops.registry import AsIs, implements
 
 _PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
@@ -22,7 +23,7 @@ def with_sizes(past: torch.Tensor, batch: int, length: int) -> torch.Tensor:
 
     A runtime may pass one long buffer as both past and present, so its own length says nothing.
     """
-    return past[:batch, :, :length].clone()
+    return past.reshape(batch, past.shape[1], length, past.shape[3]).clone()
 
 
 @with_sizes.register_fake
@@ -31,8 +32,8 @@ def _(past: torch.Tensor, batch: int, length: int) -> torch.Tensor:
 
 
 @implements(with_sizes)
-def _identity(past: AsIs, batch: Dim, length: Dim) -> Tensor:
-    return op.Identity(past, shape=[batch, past.shape[1], length, past.shape[3]])
+def _translated(past: AsIs, batch: Dim, length: Dim) -> Tensor:
+    return sized(past, batch=batch, length=length)
 
 
 class _Layer(cache_utils.DynamicLayer):

@@ -92,6 +92,4 @@ def _audio_encoder(graph: ir.Graph) -> dict[str, Any]:
 def _is_updated_in_place(past: ir.Value) -> bool:
     """Whether only GroupQueryAttention reads it, which lets past and present be one buffer."""
     users = [node for node in past.consumers() if node.op_type != "Shape"]
-    if len(users) == 1 and users[0].op_type == "Identity":
-        return _is_updated_in_place(users[0].outputs[0])
     return [node.op_type for node in users] == ["GroupQueryAttention"]

@@ -1,9 +1,9 @@
 """Keeps ONNX Runtime's integer kernels exact on x86 processors without VNNI.
 
 There, its kernel for unsigned rows and signed weights adds pairs of products in 16 bits, which
-saturate unless the rows have only seven bits. Unsigned weights are exact everywhere, but three times
-slower with VNNI. So the graph holds both forms in an If, on a condition of constants: the runtime
-works it out when it loads the model, and keeps one branch.
+saturate unless the rows have only seven bits. Unsigned weights are exact everywhere, but three
+times slower with VNNI. So the graph holds both forms in an If, on a condition of constants: the
+runtime works it out when it loads the model, and keeps one branch.
 """
 
 from __future__ import annotations

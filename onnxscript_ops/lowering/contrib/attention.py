@@ -43,7 +43,8 @@ def _past_and_new(x: Tensor) -> tuple[Tensor, ...] | None:
     """The two parts of keys or values, if they are a cache that the graph gives back."""
     parts = x.made_by("Concat")
     if parts and len(parts) == 2 and x.ndim == 4 and x.attribute("axis") in (2, -2):
-        return parts if x.ir in active.get().graph.outputs else None
+        if x.ir in active.get().graph.outputs:
+            return (parts[0].made_by("Past") or parts)[0], parts[1]
     return None
 
 

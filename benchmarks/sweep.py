@@ -91,7 +91,9 @@ def small_settings(config: Any) -> dict[str, Any]:
     return settings
 
 
-def shrunk(architecture: str, auto: Any = transformers.AutoModel, **settings: Any) -> torch.nn.Module:
+def shrunk(
+    architecture: str, auto: Any = transformers.AutoModel, **settings: Any
+) -> torch.nn.Module:
     default = transformers.AutoConfig.for_model(architecture)
     config = type(default)(**small_settings(default) | SPECIAL.get(architecture, {}) | settings)
     with contextlib.suppress(AttributeError):

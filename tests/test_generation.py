@@ -157,5 +157,7 @@ def test_a_refusal_leaves_the_folder_as_it_was(llama):
 
 
 def test_transformers_stays_optional():
-    script = "import sys, onnxscript_ops; sys.exit(bool({'transformers', 'torchao'} & {*sys.modules}))"
+    script = (
+        "import sys, onnxscript_ops; sys.exit(bool({'transformers', 'torchao'} & {*sys.modules}))"
+    )
     subprocess.run([sys.executable, "-c", script], check=True)

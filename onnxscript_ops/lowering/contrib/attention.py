@@ -65,9 +65,13 @@ def _attention(
         return None
     if mask.is_float or not hides_later_keys(mask, length, total):
         return None
+    mask = attention.unexpanded(mask)
+    if mask.ndim > 2 and mask.shape[-3] != 1:
+        return None
     q, new_keys, tables = _before_rotation(q, keys[1], total)
     parts = [attention.merge_heads(x) for x in (q, new_keys, values[1])]
-    bias = attention.as_bias(attention.unexpanded(mask), q.dtype)
+    mask = reshape(mask, [(1, 1, 1, *mask.shape)[-4], *(1, *mask.shape)[-2:]])
+    bias, guard = attention.bias_and_guard(mask, q.dtype)
     inputs = {
         **dict(zip(_INPUTS, _one_product(parts) or parts)),
         **tables,
@@ -75,7 +79,7 @@ def _attention(
         "past_value": values[0],
         "seqlens_k": expand(constant(total - 1, torch.int32), [batch]),
         "total_sequence_length": constant(total, torch.int32),
-        "attention_bias": expand(bias, [*(1, 1, *bias.shape[:-2])[-2:], length, total]),
+        "attention_bias": expand(bias[:, None], [bias.shape[0], 1, length, total]),
         # Without these counts, only a batch of one may have both a past and several queries.
         "query_seqlens": full([batch], length, torch.int32),
     }
@@ -93,7 +97,7 @@ def _attention(
     for old, new in zip((k, v), present):
         new.ir.name, old.ir.name = old.ir.name, None
         outputs[outputs.index(old.ir)] = new.ir
-    return attention.split_heads(y, heads)
+    return attention.split_heads(guard(y), heads)
 
 
 def _before_rotation(q: Tensor, k: Tensor, total: Dim) -> tuple[Tensor, Tensor, dict[str, Tensor]]:

@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
+import onnx_ir as ir
 import torch
 
-from onnxscript_ops.graph import Tensor, expand, is_static, narrow, op, reshape, wide
-from onnxscript_ops.graph.context import opset
+from onnxscript_ops.graph import (
+    Tensor,
+    assumes_finite,
+    expand,
+    is_static,
+    narrow,
+    op,
+    reshape,
+    wide,
+)
+from onnxscript_ops.graph.builder import RESHAPES
+from onnxscript_ops.graph.context import current, opset
 from onnxscript_ops.graph.schemas import signature
 from onnxscript_ops.lowering.fusions import either_way
 from onnxscript_ops.lowering.legalization import native
 from onnxscript_ops.lowering.rewriting import Rules
-from onnxscript_ops.numerics.attention import attend_in_steps, unexpanded
+from onnxscript_ops.numerics import ordering
+from onnxscript_ops.numerics.attention import as_bias, attend_in_steps, unexpanded
 
 choose_forms = Rules("choose_forms")
 
@@ -46,6 +58,13 @@ def _attention(
     scale: float,
     grouped: bool,
 ) -> Tensor:
+    if (
+        assumes_finite()
+        and q.dtype == torch.float32
+        and not _fits_one_node(q, k, v, scale, grouped)
+    ):
+        if not causal and scale and q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
+            return _textbook_attention(q, k, v, mask, scale)
     if not _fits_one_node(q, k, v, scale, grouped):
         return steps_in_native_types(q, k, v, mask, causal=causal, scale=scale, grouped=grouped)
     result, dtype = q.dtype, q.dtype if native("MatMul", q.dtype) else wide(q.dtype)
@@ -56,6 +75,25 @@ def _attention(
         mask = expand(mask, [*(1, 1, *mask.shape[:-2])[-2:], q.shape[2], k.shape[2]])
     shape = [*q.shape[:3], v.shape[3]]
     return op.Attention(q, k, v, mask, is_causal=int(causal), scale=scale, shape=shape).to(result)
+
+
+def _textbook_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float
+) -> Tensor:
+    """Node for node as in the first exports of BERT, which tools that match patterns look for."""
+    scores = q @ k.mT / (1 / scale)
+    if mask is not None:
+        scores = scores + _textbook_bias(unexpanded(mask))
+    return op.Softmax(scores, axis=-1) @ v
+
+
+def _textbook_bias(mask: Tensor) -> Tensor:
+    if mask.is_float or mask.ndim != 4 or mask.shape[1:3] != (1, 1):
+        return as_bias(mask, torch.float32)
+    batch, keys = mask.shape[0], mask.shape[3]
+    rows = op.Unsqueeze(reshape(mask, [batch, keys]), [1], shape=[batch, 1, keys])
+    seen = op.Unsqueeze(rows, [2], shape=mask.shape).to(torch.float32)
+    return (1 - seen) * torch.finfo(torch.float32).min
 
 
 def _fits_one_node(q: Tensor, k: Tensor, v: Tensor, scale: float, grouped: bool) -> bool:
@@ -112,3 +150,23 @@ def _rotary_node(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor | None:
         return op.RotaryEmbedding(x, cos, sin)
     rows = reshape(x, [*x.shape[:2], x.shape[2] * x.shape[3]])
     return reshape(op.RotaryEmbedding(rows, cos, sin, num_heads=x.shape[2]), x.shape)
+
+
+@choose_forms.matching("Extreme")
+def _extreme_alone(values: Tensor) -> list[Tensor] | None:
+    """Without its position, which is slower to find."""
+    node = values.ir.producer()
+    assert node is not None
+    if _is_read(node.outputs[1]):
+        return None
+    (x,), settings = current().operands(node), current().requests[node].attributes
+    found = (ordering.amax if settings["largest"] else ordering.amin)(x, settings["axis"], True)
+    return [found, ordering.extreme.definition(x, **settings)[1]]
+
+
+def _is_read(value: ir.Value) -> bool:
+    """Whether more than an unused reshape takes it."""
+    readers = value.consumers()
+    return value.is_graph_output() or any(
+        n.op_type not in RESHAPES or _is_read(n.outputs[0]) for n in readers
+    )

@@ -31,6 +31,11 @@ from onnxscript_ops.graph import (
 from onnxscript_ops.numerics.facts import may_hold_nan
 
 
+def is_number(x: Tensor) -> Tensor:
+    """Unlike IsNaN, Equal runs in every runtime, and keeps a provider's share of the graph whole."""
+    return x == x
+
+
 def holds_nan(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
     """A sum of magnitudes is NaN only if one of them is, and is quicker than a sum of flags."""
     return isnan(rough_sum(abs(x.to(wide(x.dtype))), axes, keepdim))
@@ -44,10 +49,10 @@ def amin(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
     return _unless_nan(reduce_min(x, axes, keepdim), x, axes, keepdim)
 
 
-def _unless_nan(extreme: Tensor, x: Tensor, axes: Axes, keepdim: bool) -> Tensor:
+def _unless_nan(found: Tensor, x: Tensor, axes: Axes, keepdim: bool) -> Tensor:
     if not may_hold_nan(x) or all(x.shape[axis] == 1 for axis in axes_of(axes, x.ndim)):
-        return extreme
-    return where(holds_nan(x, axes, keepdim), torch.nan, extreme)
+        return found
+    return where(holds_nan(x, axes, keepdim), torch.nan, found)
 
 
 def argmax(x: Tensor, axis: int, keepdim: bool = False) -> Tensor:
@@ -70,9 +75,21 @@ def _position(op_type: str, x: Tensor, axis: int, keepdim: bool) -> Tensor:
     else:
         found = getattr(op, op_type)(_orderable(x), axis=axis, keepdims=1, shape=shape)
         if may_hold_nan(x):
-            first_nan = argmax(isnan(x), axis, True)
-            found = where(take_along(isnan(x), first_nan, axis), first_nan, found)
+            numbers = is_number(x).to(torch.float32)
+            first_nan = op.ArgMin(numbers, axis=axis, keepdims=1, shape=shape)
+            found = where(take_along(numbers, first_nan, axis) > 0, found, first_nan)
     return found if keepdim else squeeze(found, axis)
+
+
+def _extreme_and_position(x: Tensor, *, axis: int, largest: bool) -> Any:
+    return _values_and_positions(x, count=1, axis=axis, descending=largest)
+
+
+@composite("Extreme", _extreme_and_position)
+def extreme(x: Tensor, *, axis: int, largest: bool) -> tuple[Tensor, Tensor]:
+    """The maximum or minimum along an axis, which is kept, and its position."""
+    position = (argmax if largest else argmin)(x, axis, True)
+    return take_along(x, position, axis), position
 
 
 def _orderable(x: Tensor) -> Tensor:
@@ -107,11 +124,11 @@ def ranking(x: Tensor, *, count: Dim, axis: int, descending: bool) -> tuple[Tens
     """
     if not may_hold_nan(x):
         return top_of_numbers(x, count, axis, descending)
-    numbers = where(isnan(x), torch.inf, x)
-    kinds = isnan(x).to(torch.float32) + (numbers == torch.inf).to(torch.float32)
+    numbers = where(is_number(x), x, torch.inf)
+    kinds = (numbers == torch.inf).to(torch.float32) - is_number(x).to(torch.float32)
     _, by_value = top_of_numbers(numbers, count, axis, descending)
     kind, by_kind = top_of_numbers(kinds, count, axis, descending)
-    order = where(kind > 0, by_kind, by_value)
+    order = where(kind > -1, by_kind, by_value)
     return take_along(x, order, axis), order
 
 

@@ -117,7 +117,8 @@ def _layer_as_node(
         reordered([w.hidden for w in directions], [gates * width, width]),
         reordered(biases, [2 * gates * width]) if biases else None,
         None if lengths is None else lengths.to(torch.int32),
-        *(None if _is_zero(part) else part for part in state),
+        # OpenCV needs the state spelled out to learn a dynamic batch.
+        *(None if _is_zero(part) and is_static(x.shape[1]) else part for part in state),
         hidden_size=width,
         direction="bidirectional" if count == 2 else "forward",
         **kind.attributes(count),

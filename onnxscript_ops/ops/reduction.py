@@ -132,15 +132,21 @@ def argmin(x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
     return _position(ordering.argmin, x, dim, keepdim)
 
 
+def _with_position(x: Tensor, dim: int, keepdim: bool, largest: bool) -> list[Tensor]:
+    if x.ndim == 0:
+        return [x, argmax(x, dim, keepdim)]
+    found = ordering.extreme(x, axis=dim % x.ndim, largest=largest)
+    return [reshape(y, reduced_shape(x.shape, dim, keepdim)) for y in found]
+
+
 @implements(aten.max.dim)
-def max_with_position(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
-    # The values do not hang on the positions, which are slower to find and often unused.
-    return amax(x, dim, keepdim), argmax(x, dim, keepdim)
+def max_with_position(x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
+    return _with_position(x, dim, keepdim, largest=True)
 
 
 @implements(aten.min.dim)
-def min_with_position(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
-    return amin(x, dim, keepdim), argmin(x, dim, keepdim)
+def min_with_position(x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
+    return _with_position(x, dim, keepdim, largest=False)
 
 
 @implements(aten.any.default, aten.any.dim, aten.any.dims, compute=RESULT, complex=NATIVE)

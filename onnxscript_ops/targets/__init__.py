@@ -11,6 +11,7 @@ from onnxscript_ops.lowering.batch_norm import fold_batch_norms
 from onnxscript_ops.lowering.constants import fold_constants
 from onnxscript_ops.lowering.contrib import attend_in_place, use_block_kernels
 from onnxscript_ops.lowering.dead_code import remove_dead_nodes
+from onnxscript_ops.lowering.declarations import undeclare_slices
 from onnxscript_ops.lowering.forms import choose_forms
 from onnxscript_ops.lowering.fusions import fuse
 from onnxscript_ops.lowering.half_precision import keep_half_precision
@@ -41,6 +42,7 @@ CLEAN_UP: tuple[Pass, ...] = (
     fold_into_weights,
     fold_batch_norms,
     remove_dead_nodes,
+    undeclare_slices,
     spell_for_opset,
 )
 STANDARD_PASSES = (

@@ -12,10 +12,20 @@ from onnxscript_ops.graph import (
     HALVES,
     Tensor,
     axes_of,
+    ceil_div,
+    concat,
+    flatten,
     full,
+    is_static,
     isfinite,
+    narrow,
     op,
+    reduce_sum,
+    replaced,
     reshape,
+    rough_sum,
+    size_min,
+    sliced,
     where,
 )
 from onnxscript_ops.lowering.legalization import kernel, workaround
@@ -51,23 +61,68 @@ def _stays_accurate(x: Tensor, axes: list[int]) -> bool:
     )
 
 
+def _in_blocks(x: Tensor, axis: int) -> Tensor:
+    """One axis as two, of which the second is short. Zeros fill the last block."""
+    length = x.shape[axis]
+    count, block = ceil_div(length, _MOST_TERMS), size_min(length, _MOST_TERMS)
+    if isinstance(length, int):  # blocks that come out even save a copy
+        evenly = (n for n in range(_MOST_TERMS, _MOST_TERMS // 64, -1) if length % n == 0)
+        block = next(evenly, block)
+        count = ceil_div(length, block)
+    filler = full(replaced(x.shape, axis, count * block - length), 0, x.dtype)
+    return reshape(concat([x, filler], axis), replaced(x.shape, axis, count, block))
+
+
+def _sum_in_blocks(x: Tensor, axes: list[int]) -> Tensor:
+    """The reduced axes are kept, with size 1."""
+    shape = reduced_shape(x.shape, axes, True)
+    tails = (axes[start:] for start in range(len(axes)))
+    if short := next((tail for tail in tails if _stays_accurate(x, tail)), None):
+        x, axes = bare_reduction("ReduceSum", x, short, 1), axes[: -len(short)]
+    while axes:
+        first = last = axes.pop()
+        while axes and axes[-1] == first - 1:
+            first = axes.pop()
+        sums = bare_reduction(
+            "ReduceSum", _in_blocks(flatten(x, first, last), first), [first + 1], 0
+        )
+        x = (
+            reduce_sum(sums, first, True)
+            if is_static(sums.shape[first])
+            else rough_sum(sums, first, True)
+        )
+    return reshape(x, shape)
+
+
 def _without_drift(
     op_type: str, x: Tensor, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Tensor:
-    """A long or dynamic sum is finished in float64, after its short last axes in float32."""
     if not is_plain(axes, noop_with_empty_axes):
         return NotImplemented
     axes, dtype, x = listed_axes(x, axes), x.dtype, x.to(torch.float32)
     if _stays_accurate(x, axes):
         return bare_reduction(op_type, x, axes, keepdims).to(dtype)
-    tails = (axes[start:] for start in range(1, len(axes)))
-    if short := next((tail for tail in tails if _stays_accurate(x, tail)), None):
-        x = bare_reduction(op_type, x, short, 1)
-    return bare_reduction(op_type, x.to(torch.float64), axes, keepdims).to(dtype)
+    total = reshape(_sum_in_blocks(x, list(axes)), reduced_shape(x.shape, axes, bool(keepdims)))
+    return (total / count_over(x, axes) if op_type == "ReduceMean" else total).to(dtype)
 
 
 for _op_type in ("ReduceSum", "ReduceMean"):
     workaround(_op_type, torch.float32, *HALVES)(functools.partial(_without_drift, _op_type))
+
+
+@workaround("CumSum", torch.float32, *HALVES)
+def running_sum_in_blocks(x: Tensor, axis: Tensor, exclusive: int = 0, reverse: int = 0) -> Tensor:
+    """Each block's own running sums, plus the total of the blocks before it."""
+    if exclusive or reverse or axis.literal is None:
+        return NotImplemented
+    along, terms = axis.literal % x.ndim, x.to(torch.float32)
+    length = x.shape[along]
+    if isinstance(length, int) and length <= _MOST_TERMS:
+        return kernel("CumSum", terms, along).to(x.dtype)
+    within = kernel("CumSum", _in_blocks(terms, along), along + 1)
+    totals = bare_reduction("ReduceSum", sliced(within, along + 1, -1), [along + 1], 1)
+    before = kernel("CumSum", totals, along, exclusive=1)
+    return narrow(flatten(within + before, along, along + 1), along, 0, length).to(x.dtype)
 
 
 @workaround("ReduceSum", torch.int64)

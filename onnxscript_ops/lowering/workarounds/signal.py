@@ -17,12 +17,12 @@ from onnxscript_ops.graph import (
     concat,
     constant,
     flatten,
+    full,
     is_static,
     move_axis,
     narrow,
     op,
     opset,
-    pad,
     replaced,
     reshape,
     size_max,
@@ -87,13 +87,16 @@ def _recurrent(op_type: str, x: Tensor, *inputs: Tensor | None, **options: Any) 
     steps, batch, _ = x.shape
     weights, states, peepholes = inputs[:4], inputs[4:6], inputs[6:]
     filler = 0 if isinstance(batch, int) and batch else size_max(1 - batch, 0)
-    x = pad(x, {1: (0, filler)})
-    padded = [None if state is None else pad(state, {1: (0, filler)}) for state in states]
+
+    def filled(part: Tensor) -> Tensor:
+        return concat([part, full(replaced(part.shape, 1, filler), 0, part.dtype)], 1)
+
+    padded = [None if state is None else filled(state) for state in states]
     directions, width = 1 + (options.get("direction") == "bidirectional"), options["hidden_size"]
     outputs = 3 if op_type == "LSTM" else 2
     shape = [steps, directions, batch + filler, width]
     y, *final = kernel(
-        op_type, x, *weights, *padded, *peepholes, **options, outputs=outputs, shape=shape
+        op_type, filled(x), *weights, *padded, *peepholes, **options, outputs=outputs, shape=shape
     )
     for state in final:
         state.refine(shape[1:])

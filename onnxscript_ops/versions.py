@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import importlib
+import importlib.metadata
+import importlib.util
 import re
 import warnings
+from pathlib import Path
+from types import ModuleType
 
 import onnx
-import onnxruntime
 import onnxscript
 import torch
 
@@ -14,7 +18,7 @@ import torch
 RANGES = {
     "torch": ("2.13", "2.15"),
     "onnx": ("1.24", "2"),
-    "onnxruntime": ("1.32", "2"),
+    "onnxruntime": ("1.20", "2"),
     "onnxscript": ("0.7.2", "0.8"),
 }
 
@@ -33,6 +37,47 @@ def check(name: str, version: str) -> None:
         warnings.warn(message, stacklevel=2)
 
 
+def is_older(version: str, than: str) -> bool:
+    return _numbers(version) < _numbers(than)
+
+
+def builds_in(folder: Path) -> list[str]:
+    """The installed packages, such as onnxruntime-openvino, that each own `folder/onnxruntime`."""
+    # Reading every record would slow the import. Builds are named onnxruntime* or ort*.
+    installed = map(importlib.metadata.PathDistribution, sorted(folder.glob("o[nr]*.dist-info")))
+    return [
+        package.name
+        for package in installed
+        if "onnxruntime/__init__.py," in (package.read_text("RECORD") or "")
+    ]
+
+
+def _cure(builds: list[str]) -> str:
+    wanted = next((name for name in builds if name != "onnxruntime"), "onnxruntime")
+    removal = f"pip uninstall -y {' '.join(builds)} && " if builds else ""
+    return f"{removal}pip install {wanted}"
+
+
+def import_onnxruntime() -> ModuleType:
+    """Its builds go by different names, so pip installs one over another without a word."""
+    spec = importlib.util.find_spec("onnxruntime")
+    folders = spec.submodule_search_locations if spec else None
+    builds = builds_in(Path(next(iter(folders))).parent) if folders else []
+    try:
+        module = importlib.import_module("onnxruntime")
+        module.InferenceSession  # noqa: B018  # removing one of two builds leaves an empty package
+    except (ImportError, AttributeError) as error:
+        raise ImportError(
+            f"ONNX Runtime is missing or damaged ({error}): {_cure(builds)}"
+        ) from error
+    if len(builds) > 1:
+        warnings.warn(
+            f"{' and '.join(builds)} have overwritten each other. Keep one: {_cure(builds)}",
+            stacklevel=2,
+        )
+    return module
+
+
 # By the modules' own word, since builds such as onnxruntime-gpu go by other package names.
-for _module in (torch, onnx, onnxruntime, onnxscript):
+for _module in (torch, onnx, import_onnxruntime(), onnxscript):
     check(_module.__name__, _module.__version__)

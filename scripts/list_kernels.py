@@ -13,6 +13,7 @@ NAMES |= {f"float8{kind}": f"float8_{kind}" for kind in ("e4m3fnuz", "e5m2", "e5
 NAMES |= {name: name for name in ("bool", "float16", "bfloat16")}
 NAMES |= {f"{u}int{bits}": f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)}
 NO_LAST_VERSION = 99
+OLDEST_OPSET = 11
 
 
 def main() -> None:
@@ -27,13 +28,13 @@ def main() -> None:
             table[row].update(NAMES[name] for name in names if name in NAMES)
     print(f"# ONNX Runtime {onnxruntime.__version__}, written by scripts/list_kernels.py.")
     print("# operator | first and last version | type variable | dtypes")
-    superseded = {(name, last) for name, first, last, _ in table if last < 14}
+    superseded = {(name, last) for name, first, last, _ in table if last < OLDEST_OPSET}
     current = {
-        name: max(n for other, n, *_ in table if other == name and n <= 14)
+        name: max(n for other, n, *_ in table if other == name and n <= OLDEST_OPSET)
         for name, _ in superseded
     }
     for (name, first, last, variable), types in sorted(table.items()):
-        if last >= current.get(name, 0):  # older versions are not written from opset 14 on
+        if last >= current.get(name, 0):  # no graph holds an older version
             print(name, f"{first} {last}", variable, " ".join(sorted(types)), sep=" | ")
 
 

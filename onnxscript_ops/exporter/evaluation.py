@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import onnx_ir as ir
+import onnxruntime
 import torch
 
-from onnxscript_ops import runtimes, targets, torch_adapter
+from onnxscript_ops import runtimes, targets, torch_adapter, versions
 from onnxscript_ops.exporter import checking, naming
 from onnxscript_ops.graph.builder import Builder
 from onnxscript_ops.lowering import lower
@@ -26,7 +27,9 @@ def evaluate(op: Any, *args: Any, **kwargs: Any) -> Any:
     Results are tensors, as PyTorch's are. The arguments are left as they were, even by an in-place
     operator, which returns what it would have written.
     """
-    return evaluate_on(runtimes.resolve(), op, args, kwargs)
+    is_old = versions.is_older(onnxruntime.__version__, targets.DEFAULT_TARGET_VERSION)
+    target = "onnxruntime-1.20" if is_old else targets.DEFAULT_TARGET
+    return evaluate_on(runtimes.resolve(), op, args, kwargs, target=target)
 
 
 def evaluate_on(

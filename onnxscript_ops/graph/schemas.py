@@ -32,6 +32,7 @@ VALUE_SINCE = {
     ("ScatterND", "reduction", "max"): 18,
     ("ScatterND", "reduction", "min"): 18,
 }
+_SOFTMAXES = ("Hardmax", "LogSoftmax", "Softmax")
 _GRID_SAMPLE_MODES_BEFORE_20 = {"linear": "bilinear", "cubic": "bicubic"}
 
 
@@ -153,6 +154,8 @@ def respell(request: Request, opset: int) -> Request | None:
         return None
     if known.schema.since_version == newest.schema.since_version:
         return request
+    if not _means_the_same(request, opset):
+        return None
     inputs = list(request.inputs)
     attributes: dict[str, Any] = {}
     while len(inputs) > known.max_inputs:  # an input that used to be an attribute
@@ -172,12 +175,25 @@ def respell(request: Request, opset: int) -> Request | None:
     if request.op_type == "GridSample" and "mode" in attributes and opset < 20:
         mode = attributes["mode"]
         attributes["mode"] = _GRID_SAMPLE_MODES_BEFORE_20.get(mode, mode)
-    if request.op_type == "GridSample" and opset < 20 and getattr(inputs[0], "ndim", 4) != 4:
-        return None
-    if request.op_type == "RoiAlign" and opset < 16:
-        if request.attributes.get("coordinate_transformation_mode") != "output_half_pixel":
-            return None
+    if request.op_type in _SOFTMAXES and opset < 13:
+        attributes.setdefault("axis", -1)
     return dataclasses.replace(request, inputs=inputs, attributes=attributes)
+
+
+def _means_the_same(request: Request, opset: int) -> bool:
+    """False for a call that an old opset can spell, but reads otherwise or rejects."""
+    op_type, settings = request.op_type, request.attributes
+    x, *others = request.inputs or [None]
+    rank = x.ndim if x is not None and x.has_shape else None
+    if op_type in _SOFTMAXES and opset < 13:  # they took all axes from the given one on
+        return settings.get("axis", -1) in (-1, rank and rank - 1)
+    if op_type == "Pow" and opset < 12:
+        return len({operand.dtype for operand in request.inputs if operand is not None}) == 1
+    if op_type == "Resize" and opset < 13:
+        return all(operand is not None for operand in others)
+    if op_type == "RoiAlign" and opset < 16:
+        return settings.get("coordinate_transformation_mode") == "output_half_pixel"
+    return op_type != "GridSample" or opset >= 20 or rank in (4, None)
 
 
 def _is_default(newest: Signature, name: str, value: Any) -> bool:

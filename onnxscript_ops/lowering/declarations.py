@@ -7,16 +7,14 @@ import onnx_ir as ir
 from onnxscript_ops.lowering.target import Lowering
 
 
-def undeclare_slices(lowering: Lowering) -> None:
-    """`table[:n]` has length n only as PyTorch knows that n fits. tract infers min(n, len(table))."""
+def undeclare_bounded_sizes(lowering: Lowering) -> None:
+    """We know `table[:n]` to be min(n, len(table)) long. tract infers n, and rejects the model."""
     for node in lowering.graph.all_nodes():
-        source, result = (
-            (node.inputs[0], node.outputs[0]) if node.op_type == "Slice" else (None, None)
-        )
-        if source is None or result is None or source.shape is None or result.shape is None:
-            continue
-        if not result.is_graph_output():
-            sizes = zip(source.shape, result.shape)
-            result.shape = ir.Shape(
-                [n if isinstance(n, int) or n == had else None for had, n in sizes]
-            )
+        for value in node.outputs:
+            if value.shape is not None and not value.is_graph_output():
+                if any(map(_is_bounded, value.shape)):
+                    value.shape = ir.Shape([None if _is_bounded(n) else n for n in value.shape])
+
+
+def _is_bounded(size: int | ir.SymbolicDim) -> bool:
+    return not isinstance(size, int) and ("min(" in str(size.value) or "max(" in str(size.value))

@@ -36,7 +36,9 @@ _WIDER = {
     torch.float32: (torch.float64,),
 }
 #: These only pick among their inputs, so small integers can pass through a float that holds them.
-_SELECTING = frozenset("ArgMax ArgMin MaxPool ReduceMax ReduceMin Relu TopK Trilu Unique".split())
+_SELECTING = frozenset(
+    "ArgMax ArgMin MaxPool NonZero ReduceMax ReduceMin Relu TopK Trilu Unique".split()
+)
 #: What these give depends on the width of the type.
 _NEVER_WIDENED = frozenset(("BitCast", "QuantizeLinear", "DequantizeLinear"))
 
@@ -148,14 +150,17 @@ def _served(request: Request, target: Target) -> list[Tensor] | None:
     if (lacking := target.lacking(request, opset)) is None:
         return None
     variable, dtype = lacking
-    if (results := _worked_around(request, dtype)) is not None:
+    # One that names a dtype guards the kernel, which is no help where this form of it is ruled out.
+    if not target.restriction(request) and (results := _worked_around(request, dtype)) is not None:
         return results
     if wide := _wider_kernel(request, target, variable, dtype):
         return _widened(request, variable, wide)
     if (results := _worked_around(request, None)) is not None:
         return results
     for wide in _wider_types(op_type, dtype):
-        if (op_type, wide) in workarounds() and not request.tolerant:
+        if (op_type, wide) in workarounds() and not (
+            request.tolerant or target.restriction(request)
+        ):
             return _widened(request, variable, wide)
     if reason := target.restriction(request):
         raise Unavailable(f"target {target.name!r} {reason}")

@@ -66,7 +66,7 @@ def _unsupported(lowering: Lowering) -> list[Unsupported]:
             continue
         way_out = refusal.way_out
         if isinstance(refusal, Unavailable):
-            causes = [lowering.refused[node][1] for node in nodes]
+            causes = list(filter(None, (lowering.refused[node][1] for node in nodes)))
             way_out = _setting_that_works(lowering, causes) or way_out
         source = origin.get("source") or UNKNOWN_SOURCE
         found[name, reason] = Unsupported(name, reason, way_out, source)
@@ -76,7 +76,7 @@ def _unsupported(lowering: Lowering) -> list[Unsupported]:
 def _setting_that_works(lowering: Lowering, requests: Sequence[Request]) -> str:
     """Find the lowest opset, or else the target, that can serve the requests, by trying."""
     builder, target = lowering.builder, lowering.target
-    later = range(builder.opset + 1, target.newest_opset + 1)
+    later = range(builder.opset + 1, target.newest_opset + 1) if requests else ()
     trials = [(f"pass opset_version={number} or higher", number, target) for number in later]
     trials.append(
         ("pass target='onnx', for a runtime that has it", builder.opset, target.standard())

@@ -24,6 +24,7 @@ from onnxscript_ops.lowering.target import Lowering
 F = TypeVar("F", bound=Callable[..., Any])
 #: Gives the tensors that replace a node's results, or None or NotImplemented to keep it.
 Rule: TypeAlias = Callable[[ir.Node, Request], Any]
+_DEEPEST = 32
 
 
 class Rules:
@@ -91,16 +92,21 @@ class _Walk:
         self.builder, self.rule = builder, rule
         self.replacements: set[ir.Value] = set()
 
-    def visit(self, graph: ir.Graph) -> None:
-        pending = list(reversed(graph))
-        while pending:
-            node = pending.pop()
-            if request := self.builder.request_of(node):
-                pending += reversed(self._rewritten(graph, node, request))
-                continue
-            for body in subgraphs(node):
-                with self.builder.subgraph():
-                    self.visit(body)
+    def visit(self, graph: ir.Graph, replaced: tuple[str, ...] = ()) -> None:
+        for node in list(graph):
+            self._visit_node(graph, node, replaced)
+
+    def _visit_node(self, graph: ir.Graph, node: ir.Node, replaced: tuple[str, ...]) -> None:
+        """`replaced` names the nodes from which rules led to this one."""
+        if len(replaced) > _DEEPEST:
+            raise RuntimeError(f"the rules of a pass go in a circle: {' -> '.join(replaced[-8:])}")
+        if request := self.builder.request_of(node):
+            for new in self._rewritten(graph, node, request):
+                self._visit_node(graph, new, (*replaced, node.op_type))
+            return
+        for body in subgraphs(node):
+            with self.builder.subgraph():
+                self.visit(body, replaced)
 
     def _rewritten(self, graph: ir.Graph, node: ir.Node, request: Request) -> list[ir.Node]:
         """Returns the nodes that took its place."""

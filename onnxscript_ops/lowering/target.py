@@ -92,7 +92,7 @@ class Lowering:
     #: What became of the weights that no longer go by their names.
     rearranged: dict[str, Rearranged] = dataclasses.field(default_factory=dict)
     #: Nodes that the target cannot run, each with the translation's own node that led to it.
-    refused: dict[ir.Node, tuple[Refusal, Request]] = dataclasses.field(default_factory=dict)
+    refused: dict[ir.Node, tuple[Refusal, Request | None]] = dataclasses.field(default_factory=dict)
     _annotated: int = 0
 
     def run(self, *passes: Pass) -> None:

@@ -8,9 +8,11 @@ from typing import NamedTuple
 import onnx_ir as ir
 import torch
 
-from onnxscript_ops.graph import is_static
+from onnxscript_ops.graph import Tensor, is_static, op
 from onnxscript_ops.graph.builder import Builder
+from onnxscript_ops.graph.schemas import Request
 from onnxscript_ops.lowering.dead_code import is_check
+from onnxscript_ops.lowering.rewriting import rewrite
 from onnxscript_ops.lowering.target import Lowering, optimization
 
 View = Callable[[torch.Tensor], torch.Tensor]
@@ -63,3 +65,52 @@ def _chained(views: list[View]) -> View:
         return x
 
     return remake
+
+
+@optimization
+def transpose_tied_tables(lowering: Lowering) -> None:
+    """Store an embedding that is also a model's head as the head wants it, and look up columns.
+
+    Quantizers reach only a weight that MatMul reads as it is stored.
+    """
+    builder, graph = lowering.builder, lowering.graph
+    lookups = (node.inputs[0] for node in graph.all_nodes() if node.op_type == "Gather")
+    stored: dict[ir.Value | None, Tensor] = {}
+    for table in dict.fromkeys(lookups) if lowering.weights_are_fixed else ():
+        weight = builder.tensors[table].weight if table in builder.tensors else None
+        if (
+            table is not None
+            and weight is not None
+            and weight.ndim == 2
+            and _is_tied(table, builder)
+        ):
+            stored[table] = builder.weight(weight.mT, f"{table.name}.transpose")
+            lowering.rearranged[str(table.name)] = Rearranged(stored[table].ir, lambda x: x.mT)
+
+    def rule(node: ir.Node, request: Request) -> Tensor | None:
+        position = int(node.op_type == "Gemm")
+        if len(node.inputs) <= position or (columns := stored.get(node.inputs[position])) is None:
+            return None
+        x, other, *rest = *request.inputs, None
+        if node.op_type == "Gemm":
+            settings = request.attributes | {"transB": None}
+            return op.Gemm(x, columns, *rest, **settings, shape=request.shape)
+        if node.op_type == "Transpose":
+            return columns
+        found = op.Gather(columns, other, axis=1)
+        return op.Transpose(found, perm=[*range(1, found.ndim), 0]) if found.ndim > 1 else found
+
+    if stored:
+        rewrite(graph, builder, rule)
+
+
+def _is_tied(table: ir.Value, builder: Builder) -> bool:
+    """Whether rows are looked up in it, it is multiplied transposed, and nothing else reads it."""
+    readers = set()
+    for node, position in table.uses():
+        request = None if is_check(node) else builder.requests.get(node)
+        if request is None:
+            return False
+        option = request.attributes.get({"Gather": "axis", "Gemm": "transB"}.get(node.op_type, ""))
+        readers.add((node.op_type, position, option or 0))
+    return len(readers) > 1 and readers <= {("Gather", 0, 0), ("Transpose", 0, 0), ("Gemm", 1, 1)}

@@ -32,7 +32,7 @@ from onnxscript_ops.numerics.facts import may_hold_nan
 
 
 def is_number(x: Tensor) -> Tensor:
-    """Unlike IsNaN, Equal runs in every runtime, and keeps a provider's share of the graph whole."""
+    """By Equal, since the OpenVINO provider fails to split a graph around IsNaN and TopK."""
     return x == x
 
 

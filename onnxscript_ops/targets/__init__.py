@@ -6,12 +6,12 @@ import functools
 from collections.abc import Callable
 
 from onnxscript_ops.errors import ExportError
-from onnxscript_ops.lowering import Pass, Target, optimization
+from onnxscript_ops.lowering import Pass, Target, optimization, tensorrt
 from onnxscript_ops.lowering.batch_norm import fold_batch_norms
 from onnxscript_ops.lowering.constants import fold_constants
 from onnxscript_ops.lowering.contrib import attend_in_place, use_block_kernels
 from onnxscript_ops.lowering.dead_code import remove_dead_nodes
-from onnxscript_ops.lowering.declarations import undeclare_slices
+from onnxscript_ops.lowering.declarations import undeclare_bounded_sizes
 from onnxscript_ops.lowering.forms import choose_forms
 from onnxscript_ops.lowering.fusions import fuse
 from onnxscript_ops.lowering.half_precision import keep_half_precision
@@ -26,23 +26,26 @@ from onnxscript_ops.lowering.onnxruntime import (
 from onnxscript_ops.lowering.packing import pack_weights
 from onnxscript_ops.lowering.quantization import arrange_quantized_weights
 from onnxscript_ops.lowering.saturation import avoid_saturation
-from onnxscript_ops.lowering.weights import fold_into_weights
+from onnxscript_ops.lowering.weights import fold_into_weights, transpose_tied_tables
 from onnxscript_ops.targets.tables import Kernels, faults
 
-OLDEST_OPSET = 14
+OLDEST_OPSET = 11
 DEFAULT_OPSET = 20
 DEFAULT_TARGET = "onnxruntime"
+#: That of the ONNX Runtime whose kernels the default target lists.
+DEFAULT_TARGET_VERSION = "1.32"
 
 FUSE: tuple[Pass, ...] = (optimization(fuse),)
 ARRANGE_QUANTIZED: tuple[Pass, ...] = (optimization(arrange_quantized_weights),)
 LEGALIZE: tuple[Pass, ...] = (choose_forms, legalize)
 CLEAN_UP: tuple[Pass, ...] = (
+    transpose_tied_tables,
     remove_dead_nodes,
     fold_constants,
     fold_into_weights,
     fold_batch_norms,
     remove_dead_nodes,
-    undeclare_slices,
+    undeclare_bounded_sizes,
     spell_for_opset,
 )
 STANDARD_PASSES = (
@@ -52,6 +55,16 @@ STANDARD_PASSES = (
     *LEGALIZE,
     *CLEAN_UP,
     pack_weights(casts_int4=True),
+)
+TENSORRT_PASSES = (
+    *FUSE,
+    *ARRANGE_QUANTIZED,
+    optimization(keep_half_precision),
+    *LEGALIZE,
+    tensorrt.widen_bytes,
+    legalize,
+    *CLEAN_UP,
+    tensorrt.refuse_what_is_left,
 )
 #: OpenVINO's Max, Min and Clip lose a NaN. What its provider hands back, ONNX Runtime runs.
 OPENVINO_PASSES = (
@@ -107,6 +120,9 @@ TARGETS: dict[str, Callable[[str], Target]] = {
         OPENVINO_PASSES,
         Kernels("onnxruntime-1.20"),
         faults("onnxruntime", "onnxruntime-1.20", name),
+    ),
+    "tensorrt": lambda name: Target(
+        name, 20, TENSORRT_PASSES, Kernels(name), restriction=tensorrt.restriction
     ),
     "onnx": lambda name: Target(name, 28, STANDARD_PASSES),
 }

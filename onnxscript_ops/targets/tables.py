@@ -11,6 +11,7 @@ import torch
 
 from onnxscript_ops.graph import dtypes
 from onnxscript_ops.graph.schemas import signature
+from onnxscript_ops.lowering.target import data_variable
 
 #: The CPU provider computes these in float32 by itself, and a GPU needs them to stay float16.
 _KEPT_IN_FLOAT16 = frozenset(
@@ -42,7 +43,7 @@ def faults(*tables: str) -> frozenset[tuple[str, torch.dtype]]:
 
 
 class Kernels:
-    """Rows of `operator | first and last version | type variable | dtypes`."""
+    """Rows of `operator | first and last version | type variable, or * | dtypes`."""
 
     def __init__(self, table: str) -> None:
         self._rows = collections.defaultdict(list)
@@ -59,6 +60,7 @@ class Kernels:
         if dtype == torch.float16 and op_type in _KEPT_IN_FLOAT16:
             dtype = torch.float32
         rows = [row for row in self._rows[op_type] if known.schema.since_version in row[0]]
-        listed = [types for _, name, types in rows if name == variable]
+        names = (variable, "*") if variable == data_variable(op_type, opset) else (variable,)
+        listed = [types for _, name, types in rows if name in names]
         # A kernel leaves out the variables that it does not restrict.
         return any(dtype in types for types in listed) if listed else bool(rows)

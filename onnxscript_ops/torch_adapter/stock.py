@@ -31,15 +31,27 @@ def stock_operators() -> list[Any]:
 
 
 def stock_node(op: Any) -> torch.fx.Node:
-    """The FX node that the stock exporter is translating, which it does not pass to a table."""
+    """The FX node that the stock exporter is translating, which it does not pass to a table.
+
+    It is the one call of `op` among the arguments, whatever their names, of PyTorch's nearest frame
+    that has any.
+    """
     frame: Any = sys._getframe(1)
     while frame:
-        if frame.f_code.co_filename.startswith(TORCH_FOLDER):
-            node = frame.f_locals.get("node")
-            if isinstance(node, torch.fx.Node) and node.target is op:
-                return node
+        code = frame.f_code
+        if code.co_filename.startswith(TORCH_FOLDER):
+            arguments = map(
+                frame.f_locals.get, code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+            )
+            nodes = {x for x in arguments if isinstance(x, torch.fx.Node) and x.target is op}
+            if len(nodes) == 1:
+                return nodes.pop()
         frame = frame.f_back
-    raise RuntimeError("pass translation_table() to torch.onnx.export, which calls its functions")
+    raise RuntimeError(
+        f"translation_table() cannot find the call of {op} that it is to translate. Pass the table "
+        f"to torch.onnx.export, which calls its functions. If you did, PyTorch {torch.__version__} "
+        "has changed how it calls them: use onnxscript_ops.export."
+    )
 
 
 def stock_recorder(opset: int) -> Any:

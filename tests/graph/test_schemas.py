@@ -50,7 +50,9 @@ def test_every_call_names_an_operator_its_inputs_and_its_attributes():
 def test_an_attribute_that_is_left_out_has_one_default_in_every_opset():
     newest = targets.find("onnx").newest_opset
     for op_type in {op_type for _, op_type, *_ in operator_calls()}:
-        versions = {schemas.signature(op_type, n) and n for n in range(14, newest + 1)} - {None}
+        versions = {
+            schemas.signature(op_type, n) and n for n in range(targets.OLDEST_OPSET, newest + 1)
+        } - {None}
         defaults = {}
         for opset in versions:
             for name, attribute in schemas.signature(op_type, opset).attributes.items():
@@ -85,7 +87,10 @@ def test_the_sets_of_operators_hold_real_ones():
 
 
 @parameterized.expand(
-    [(opset,) for opset in range(14, targets.find("onnxruntime").newest_opset + 1)]
+    [
+        (opset,)
+        for opset in range(targets.OLDEST_OPSET, targets.find("onnxruntime").newest_opset + 1)
+    ]
 )
 def test_the_opset_asked_for_is_delivered_and_loads(opset):
     model = torch.nn.Sequential(
@@ -100,7 +105,7 @@ def test_the_opset_asked_for_is_delivered_and_loads(opset):
     torch.testing.assert_close(actual, model(x))
 
 
-@parameterized.expand([(13, "onnxruntime"), (99, "onnx"), (22, "onnxruntime-1.20")])
+@parameterized.expand([(10, "onnxruntime"), (99, "onnx"), (22, "onnxruntime-1.20")])
 def test_an_opset_out_of_range_is_refused(opset, target):
-    with pytest.raises(onnxscript_ops.ExportError, match="opset_version must be from 14 to"):
+    with pytest.raises(onnxscript_ops.ExportError, match="opset_version must be from 11 to"):
         onnxscript_ops.export(torch.nn.ReLU(), torch.ones(2), opset_version=opset, target=target)

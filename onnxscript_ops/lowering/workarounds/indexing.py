@@ -1,8 +1,6 @@
-"""Scatters with a reduction, where the kernel races or lacks the type, and BitCast."""
+"""Scatters with a reduction, where the kernel races or lacks the type."""
 
 from __future__ import annotations
-
-import math
 
 import torch
 
@@ -91,19 +89,3 @@ def _in_rounds(x: Tensor, index: Tensor, updates: Tensor, reduction: str) -> tup
     rows, pending, _ = g.loop(None, one_round, state, proceed=pays, resizes=True)
     rows.refine(x.shape)
     return rows, pending
-
-
-@workaround("BitCast")
-def float_from_bits(bits: Tensor, to: torch.dtype) -> Tensor:
-    """The other direction has no workaround: arithmetic cannot read the bits of a NaN."""
-    if bits.is_float or to not in g.FLOATS:
-        return NotImplemented
-    info, bits = torch.finfo(to), bits.to(torch.int64)
-    unit = round(1 / info.eps)
-    exponents = 2 ** (info.bits - 1) // unit
-    fraction, exponent = bits % unit, bits // unit % exponents
-    scales = [math.ldexp(info.tiny * info.eps, max(e - 1, 0)) for e in range(exponents - 1)]
-    significand = (fraction + (exponent > 0).to(torch.int64) * unit).to(torch.float64)
-    magnitude = significand * take(g.constant([*scales, math.inf]), exponent, 0)
-    magnitude = g.where((exponent == exponents - 1) & (fraction > 0), math.nan, magnitude)
-    return (magnitude * (1 - 2 * (bits < 0).to(torch.float64))).to(to)

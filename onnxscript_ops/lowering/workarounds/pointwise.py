@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from onnxscript_ops.graph import INTEGERS, Tensor, constant, extremes, op, take, where
+from onnxscript_ops.graph import INTEGERS, Tensor, constant, extremes, op, opset, take, where
 from onnxscript_ops.lowering.legalization import kernel, workaround
 from onnxscript_ops.numerics import integers
 from onnxscript_ops.numerics.elementary import softplus
@@ -31,7 +31,7 @@ def relu(x: Tensor) -> Tensor:
 @workaround("Pow", *INTEGERS)
 def integer_power(base: Tensor, exponent: Tensor) -> Tensor:
     if base.is_float:
-        return base ** exponent.to(torch.int64)
+        return base ** exponent.to(torch.int64 if opset() >= 12 else base.dtype)
     return kernel("Pow", base, exponent) if exponent.is_float else integers.power(base, exponent)
 
 

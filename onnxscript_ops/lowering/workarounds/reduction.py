@@ -125,6 +125,15 @@ def running_sum_in_blocks(x: Tensor, axis: Tensor, exclusive: int = 0, reverse: 
     return narrow(flatten(within + before, along, along + 1), along, 0, length).to(x.dtype)
 
 
+@workaround("CumSum")
+def running_sum_by_doubling(
+    x: Tensor, axis: Tensor, exclusive: int = 0, reverse: int = 0
+) -> Tensor:
+    if exclusive or reverse or axis.literal is None:
+        return NotImplemented
+    return running(operator.add, x, axis.literal)
+
+
 @workaround("ReduceSum", torch.int64)
 def integer_sum(
     x: Tensor, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0

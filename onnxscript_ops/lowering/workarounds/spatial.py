@@ -120,6 +120,7 @@ def global_average_pool_as_mean(x: Tensor) -> Tensor:
     return reduce_mean(x, range(2, x.ndim), keepdim=True)
 
 
+@workaround("MaxPool")
 @workaround("MaxPool", torch.int64)
 def max_pool_as_reduction(
     x: Tensor, *, kernel_shape: Sequence[int], ceil_mode: int = 0, **settings: Any

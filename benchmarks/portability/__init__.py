@@ -1,0 +1,1 @@
+"""Whether our graphs work wherever the stock exporter's do."""

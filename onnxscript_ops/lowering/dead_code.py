@@ -41,7 +41,7 @@ def remove_dead_nodes(lowering: Lowering) -> None:
 def _remove_from(graph: ir.Graph) -> None:
     for node in reversed(graph):
         if not any(map(is_used, node.outputs)) and not is_check(node):
-            _release_inputs(node)
+            release_inputs(node)
             graph.remove(node)
             continue
         for subgraph in subgraphs(node):
@@ -50,9 +50,9 @@ def _remove_from(graph: ir.Graph) -> None:
             node.resize_outputs(len(node.outputs) - 1)
 
 
-def _release_inputs(node: ir.Node) -> None:
+def release_inputs(node: ir.Node) -> None:
     for index in range(len(node.inputs)):
         node.replace_input_with(index, None)
     for subgraph in subgraphs(node):
         for inner in subgraph:
-            _release_inputs(inner)
+            release_inputs(inner)

@@ -17,7 +17,7 @@ from onnxscript_ops.errors import Refusal, Unavailable
 from onnxscript_ops.graph import Tensor, dtypes
 from onnxscript_ops.graph.context import current
 from onnxscript_ops.graph.schemas import Request, respell, signature
-from onnxscript_ops.lowering.dead_code import with_inner_nodes
+from onnxscript_ops.lowering.dead_code import release_inputs, with_inner_nodes
 from onnxscript_ops.lowering.rewriting import rewrite
 from onnxscript_ops.lowering.target import Lowering, Target, active
 
@@ -119,13 +119,16 @@ def spell_for_opset(lowering: Lowering) -> None:
 def _expanded(request: Request, target: Target) -> Any:
     builder, composite = current(), request.composite
     assert composite is not None
-    results = composite.definition(*request.inputs, **request.attributes)
     if composite.fallback is None:
-        return results
+        return composite.definition(*request.inputs, **request.attributes)
     op_type, fallback = composite.fallback
-    needed = (builder.requests[node] for node in builder.nodes if node.op_type == op_type)
-    if all(_runs_if_widened(each, target) for each in needed):
+    with builder.subgraph() as nodes:
+        results = composite.definition(*request.inputs, **request.attributes)
+    if all(_runs_if_widened(builder.requests[n], target) for n in nodes if n.op_type == op_type):
+        builder.nodes += nodes
         return results
+    for node in nodes:
+        release_inputs(node)
     return fallback(*request.inputs, **request.attributes)
 
 

@@ -53,13 +53,28 @@ def hide_near_norms(lowering: Lowering) -> None:
     """Spell the Add in every sqrt(mean + eps) as Sum, which is the same.
 
     The optimizer takes such a chain for a layer or RMS norm, without a look at the order of
-    operands, the exponent, the axes or eps. True norms are single nodes by now.
+    operands, the exponent, the axes or eps. It may have a true RMS norm, whose Add the workaround
+    marks as tolerant, unless a Sub before it could pass for the centring of a layer norm.
     """
     for root in lowering.graph.all_nodes():
         add = _producer(root.inputs[0]) if root.op_type == "Sqrt" else None
-        if add is not None and add.op_type == "Add" and not add.domain:
-            if any(node and node.op_type == "ReduceMean" for node in map(_producer, add.inputs)):
-                _as_sum(add, lowering)
+        if add is None or add.op_type != "Add" or add.domain:
+            continue
+        means = [
+            node for node in map(_producer, add.inputs) if node and node.op_type == "ReduceMean"
+        ]
+        if means and (not _is_marked(add, lowering) or _squares_a_difference(means[0])):
+            _as_sum(add, lowering)
+
+
+def _is_marked(add: ir.Node, lowering: Lowering) -> bool:
+    return add in lowering.builder.requests and lowering.builder.requests[add].tolerant
+
+
+def _squares_a_difference(mean: ir.Node) -> bool:
+    square = _producer(mean.inputs[0])
+    source = square and _producer(square.inputs[0])
+    return source is not None and source.op_type == "Sub"
 
 
 def _producer(value: ir.Value | None) -> ir.Node | None:

@@ -101,29 +101,35 @@ class _Walk:
         if len(replaced) > _DEEPEST:
             raise RuntimeError(f"the rules of a pass go in a circle: {' -> '.join(replaced[-8:])}")
         if request := self.builder.request_of(node):
-            for new in self._rewritten(graph, node, request):
+            key, results = request.key(), [self.builder.tensors[value] for value in node.outputs]
+            is_shared = self.builder.may_share(request) and not is_check(node)
+            if (
+                is_shared
+                and key in self.builder.memo
+                and not any(x.ir.is_graph_output() for x in results)
+            ):
+                self._replace(node, self.builder.memo[key])
+                return
+            for new in self._rewritten(graph, node, request, results):
                 self._visit_node(graph, new, (*replaced, node.op_type))
+            if is_shared:
+                self.builder.memo[key] = results
             return
         for body in subgraphs(node):
             with self.builder.subgraph():
                 self.visit(body, replaced)
 
-    def _rewritten(self, graph: ir.Graph, node: ir.Node, request: Request) -> list[ir.Node]:
+    def _rewritten(
+        self, graph: ir.Graph, node: ir.Node, request: Request, results: list[Tensor]
+    ) -> list[ir.Node]:
         """Returns the nodes that took its place."""
-        builder, key = self.builder, request.key()
-        results = [builder.tensors[value] for value in node.outputs]
-        shared = builder.may_share(request) and not is_check(node)
-        if shared and key in builder.memo and not any(v.is_graph_output() for v in node.outputs):
-            self._replace(node, builder.memo[key])
-            return []
+        builder = self.builder
         builder.origin = {k: v for k, v in node.metadata_props.items() if k != "fx_outputs"}
         with builder.subgraph() as nodes:
-            builder.memo[key] = results  # so that a rule which asks for the same node keeps it
+            builder.memo[request.key()] = results  # a rule that asks for the same node keeps it
             new = _as_list(self._collapsed(node, request), results)
             new = new or _as_list(self.rule(node, request), results)
             new = new and [_fit_for(*pair, nodes) for pair in zip(results, new[: len(results)])]
-        if shared:
-            builder.memo[key] = results
         if nodes:
             graph.insert_before(node, nodes)
         if new:

@@ -76,7 +76,7 @@ def _sign_of_float(x: Tensor) -> Tensor:
 
 
 @_sign_of_float.without("BitCast")
-def _sign_by_reciprocal(x: Tensor) -> Tensor:
+def sign_by_reciprocal(x: Tensor) -> Tensor:
     return x + op.Reciprocal(x) < 0
 
 

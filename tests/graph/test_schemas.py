@@ -49,6 +49,7 @@ def test_every_call_names_an_operator_its_inputs_and_its_attributes():
 
 def test_an_attribute_that_is_left_out_has_one_default_in_every_opset():
     newest = targets.find("onnx").newest_opset
+    respelled = {"GridSample": {"mode"}, "Softmax": {"axis"}, "LogSoftmax": {"axis"}}
     for op_type in {op_type for _, op_type, *_ in operator_calls()}:
         versions = {
             schemas.signature(op_type, n) and n for n in range(targets.OLDEST_OPSET, newest + 1)
@@ -60,9 +61,7 @@ def test_an_attribute_that_is_left_out_has_one_default_in_every_opset():
                     value = onnx.helper.get_attribute_value(attribute.default_value)
                     defaults.setdefault(name, set()).add(str(value))
         changed = {name for name, values in defaults.items() if len(values) > 1}
-        assert changed <= ({"mode"} if op_type == "GridSample" else set()), (
-            op_type
-        )  # a new spelling
+        assert changed <= respelled.get(op_type, set()), op_type
 
 
 @parameterized.expand(list(schemas.VALUE_SINCE.items()))

@@ -80,12 +80,12 @@ def test_a_norm_is_fused_inside_a_branch():
 
 def test_one_error_lists_what_translation_and_lowering_refuse():
     def model(x, n):
-        return x.to_sparse().to_dense(), n.view(torch.float8_e4m3fn).float()
+        return torch.hash_tensor(x), n.view(torch.float8_e4m3fn).float()
 
     with pytest.raises(onnxscript_ops.ExportError) as caught:
         export(model, torch.ones(2), torch.ones(2, dtype=torch.uint8))
     refused = {entry.op: entry for entry in caught.value.unsupported}
-    assert any("sparse" in name for name in refused)
+    assert any("hash_tensor" in name for name in refused)
     assert "BitCast" in refused["aten.view.dtype"].reason
     assert "test_passes.py" in refused["aten.view.dtype"].source
 

@@ -101,7 +101,7 @@ def test_a_deviation_is_right_at_any_scale(mean, spread):
 def test_assume_finite_writes_no_guard_and_says_so():
     def model(x, mask):
         pooled = F.max_pool2d(x, 2).clamp(-1, 1)
-        return F.scaled_dot_product_attention(pooled, pooled, pooled, mask).topk(2), x.amax(1)
+        return F.scaled_dot_product_attention(pooled, pooled, pooled, mask).topk(2)[0], x.amax(1)
 
     x, mask = torch.randn(1, 2, 8, 8), torch.ones(4, 4).tril().bool()
     program = check(model, x, mask, assume_finite=True, target="onnx")

@@ -9,7 +9,7 @@ import torch
 from onnxscript_ops import graph as g
 from onnxscript_ops.graph import Tensor, op, take
 from onnxscript_ops.lowering.legalization import workaround
-from onnxscript_ops.numerics.elementary import frexp, signbit
+from onnxscript_ops.numerics.elementary import frexp, sign_by_reciprocal
 
 
 @workaround("BitCast")
@@ -42,4 +42,4 @@ def bits_of_float(x: Tensor, to: torch.dtype) -> Tensor:
     above_least = (exponent - math.frexp(info.tiny)[1]).to(torch.int64)
     bits = above_least * unit + (fraction * unit).to(torch.int64)
     bits = g.where(g.isnan(x), infinity + unit // 2, g.where(size == math.inf, infinity, bits))
-    return (bits + signbit(x).to(torch.int64) * -(2 ** (info.bits - 1))).to(to)
+    return (bits + sign_by_reciprocal(x).to(torch.int64) * -(2 ** (info.bits - 1))).to(to)

@@ -39,8 +39,8 @@ _WIDER = {
 _SELECTING = frozenset(
     "ArgMax ArgMin MaxPool NonZero ReduceMax ReduceMin Relu TopK Trilu Unique".split()
 )
-#: What these give depends on the width of the type.
-_NEVER_WIDENED = frozenset(("BitCast", "QuantizeLinear", "DequantizeLinear"))
+#: What these give depends on the width of the type, or widening would take the very same node.
+_NEVER_WIDENED = frozenset(("BitCast", "Cast", "QuantizeLinear", "DequantizeLinear"))
 
 _workarounds: dict[tuple[str, torch.dtype | None], list[Callable[..., Any]]]
 _workarounds = collections.defaultdict(list)

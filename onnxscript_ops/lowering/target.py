@@ -12,6 +12,7 @@ import onnx_ir as ir
 import torch
 
 from onnxscript_ops.errors import Refusal
+from onnxscript_ops.graph import dtypes
 from onnxscript_ops.graph.builder import Builder
 from onnxscript_ops.graph.schemas import Request, respell, signature
 
@@ -64,12 +65,18 @@ class Target:
         for variable, dtype in types.items():
             if not self.runs(op_type, opset, variable, dtype):
                 return variable, dtype
-        if op_type == "BitCast" and not self.has(op_type, request.attributes["to"], opset):
+        if op_type == "BitCast" and not self.has(op_type, _named(request.attributes["to"]), opset):
+            spelled = None
+        if op_type == "Cast" and _named(request.attributes["to"]) not in known.allowed["T2"]:
             spelled = None
         if spelled is not None and self.restriction(request) is None:
             return None
         variable = data_variable(op_type, opset)
         return variable, types.get(variable)
+
+
+def _named(dtype: torch.dtype | int) -> torch.dtype:
+    return dtype if isinstance(dtype, torch.dtype) else dtypes.FROM_ONNX[ir.DataType(dtype)]
 
 
 def data_variable(op_type: str, opset: int) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from onnxscript_ops.errors import Refusal
 from onnxscript_ops.graph import Dim, Tensor, is_static, op, opset, reshape
 from onnxscript_ops.registry import RESULT, AsIs, implements, when_defined
 
@@ -55,3 +56,14 @@ def dequantize_affine(
 @when_defined("torchao::dequantize_affine")
 def _register(packet: Any) -> None:
     implements(packet.default, compute=RESULT)(dequantize_affine)
+
+
+@when_defined("export::access_subclass_inner_tensor")
+def _register_refusal(packet: Any) -> None:
+    @implements(packet.default)
+    def inner_tensor(x: AsIs, name: str) -> Tensor:
+        raise Refusal(
+            "",
+            "it reads a part of a tensor subclass, such as a weight that torchao quantized",
+            "pass the module itself, and not an ExportedProgram of it",
+        )

@@ -187,6 +187,12 @@ def test_a_dynamic_layer(layer, dtype):
             torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
+def test_a_dynamic_convolution():
+    mapping = {nn.Conv2d: torch.ao.nn.quantized.dynamic.Conv2d}
+    qconfigs = {nn.Conv2d: Q.default_dynamic_qconfig}
+    check_static(Q.quantize_dynamic(nn.Sequential(nn.Conv2d(4, 4, 3)), qconfigs, mapping=mapping))
+
+
 @pytest.mark.parametrize(
     ("kind", "bits"), [(nn.Embedding, 8), (nn.EmbeddingBag, 8), (nn.EmbeddingBag, 4)]
 )

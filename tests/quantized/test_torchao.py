@@ -83,6 +83,21 @@ def test_a_configuration(name):
     assert any(x.startswith(kernel) for x in found) and not FLOAT_PRODUCTS & found
 
 
+def test_activations_with_a_fixed_scale():
+    model, scale = nn.Sequential(nn.Linear(96, 32)).eval(), torch.tensor([[[0.02]]])
+    config = Q.Int8StaticActivationInt8WeightConfig(scale, granularity=Q.PerTensor())
+    Q.quantize_(model, config)
+    assert_near(results(export(model, ROWS, (0, 1)), model, OTHERS), 1e-5)
+
+
+def test_a_convolutions_weight_stays_packed():
+    model, x = nn.Sequential(nn.Conv2d(32, 8, 3)).eval(), randn(2, 32, 5, 5)
+    Q.quantize_(model, CONFIGS["int4"][0], lambda m, _: isinstance(m, nn.Conv2d))
+    program = export(model, x)
+    assert_near(results(program, model, x), 1e-5)
+    assert stored_bytes(program) < 32 * 8 * 9 * 5.5 / 8
+
+
 @pytest.mark.parametrize("opset", [18, 20])
 def test_an_opset_without_blocks_gives_the_same_numbers(opset):
     model = quantized("int4_asymmetric")
@@ -137,6 +152,12 @@ def test_another_subclass_is_refused_by_name():
     Q.quantize_(model, Q.Float8WeightOnlyConfig())
     with pytest.raises(onnxscript_ops.ExportError, match=r"`0.weight` is torchao's Float8Tensor"):
         export(model, ROWS)
+
+
+def test_a_captured_program_of_subclasses_is_refused_with_the_way_out():
+    captured = torch.export.export(quantized("int4"), (ROWS,))
+    with pytest.raises(onnxscript_ops.ExportError, match="pass the module itself"):
+        onnxscript_ops.export(captured)
 
 
 def through_pt2e(model, x, **settings):

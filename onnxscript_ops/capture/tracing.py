@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import gc
-import linecache
-import re
-import traceback
-import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.export import Dim, ExportedProgram
 
 from onnxscript_ops import origin, torch_adapter
-from onnxscript_ops.capture import adapters, quantized
+from onnxscript_ops.capture import adapters, attempts, failures, quantized
+from onnxscript_ops.capture.control_flow import Conversion
+from onnxscript_ops.capture.heap import Heap
 from onnxscript_ops.errors import ExportError
-from onnxscript_ops.torch_adapter import pytree
+from onnxscript_ops.torch_adapter import pytree, tracing
+
+#: In the `meta` of a program's module: why the decisions at each source line are only checked.
+REASONS = "onnxscript_ops_reasons"
 
 
 @contextlib.contextmanager
@@ -40,87 +39,42 @@ def capture(
     shapes = pytree.tree_map(lambda x: Dim.DYNAMIC if isinstance(x, str) else x, dynamic_shapes)
     args, kwargs = _distinct((args, kwargs))
 
-    def attempt(shapes: Any) -> ExportedProgram:
-        return torch.export.export(
-            model,
-            args,
-            kwargs,
-            dynamic_shapes=shapes,
-            strict=False,
-            prefer_deferred_runtime_asserts_over_guards=True,
-        )
+    def trace(strict: bool = False) -> ExportedProgram:
+        options = {"strict": strict, "prefer_deferred_runtime_asserts_over_guards": not strict}
+        return torch.export.export(model, args, kwargs, dynamic_shapes=shapes, **options)
 
+    conversion = Conversion()
     with (
         quantized.capturable(model) as model,
         adapters.adapted(model) as model,
-        torch_adapter.capturing() as branches,
+        torch_adapter.capturing(),
         _mode_of_weights(model),
-        _plain_tensors_restored(model),
-        model.register_forward_hook(_open_dataclasses),
+        _left_as_it_was(model) as heap,
     ):
         try:
-            try:
-                program = attempt(shapes)
-            except Exception as error:
-                program = attempt(shapes := _narrowed(shapes, error))
-            if not torch_adapter.fits_its_examples(program):
-                with torch_adapter.small_sizes_fixed():
-                    program = attempt(shapes)
+            program = attempts.until_settled(trace, heap, conversion)
+        except ExportError:
+            raise
         except Exception as error:
-            place = origin.source_line("".join(traceback.format_tb(error.__traceback__)))
-            raise ExportError(
-                f"torch.export cannot capture the model, at {place}. PyTorch says:\n"
-                f"{type(error).__name__}: {error}"
-            ) from error
-    if places := [origin.place(*line) for line in sorted(branches) if _is_worth_a_warning(*line)]:
-        warnings.warn(
-            f"Python branches on a dynamic size at {', '.join(places)}. The graph holds the branch "
-            "that the example took, and may be wrong at sizes that take the other. Use torch.cond, "
-            "or bound the axis with Dim(min=, max=).",
-            stacklevel=4,
-        )
+            heap.undo()
+            if isinstance(error, tracing.FixedAxis) or (program := _strictly(trace)) is None:
+                raise failures.explained(error, conversion.reasons) from error
+    reasons = {origin.place(*line): reason for line, reason in conversion.reasons.items()}
+    program.graph_module.meta[REASONS] = reasons
     return program
+
+
+def _strictly(trace: Any) -> ExportedProgram | None:
+    """Dynamo reads the bytecode, and so gets past some of what tensors alone cannot."""
+    with contextlib.suppress(Exception), tracing.quiet_dynamo():
+        return trace(strict=True)
+    return None
 
 
 def _mode_of_weights(model: torch.nn.Module) -> contextlib.AbstractContextManager[Any]:
     """Weights that were made in inference mode can be traced only in it."""
     made_there = any(x.is_inference() and x.requires_grad for x in model.parameters())
     return torch.inference_mode() if made_there else contextlib.nullcontext()
-
-
-def _is_worth_a_warning(file: str, line: int) -> bool:
-    """It is in the user's own code, and its other branch is a result and not an error."""
-    if "site-packages" in Path(file).parts:
-        return False
-    source = "".join(linecache.getlines(file)[line - 1 : line + 8])
-    return not (re.match(r"\s*assert\b|(?:(?!:\s*(#.*)?\n)[\s\S])*:\s*(#.*\s*)*raise\b", source))
-
-
-def _open_dataclasses(module: torch.nn.Module, args: Any, output: Any) -> Any:
-    """torch.export takes only the dataclasses that were registered with it; others become dicts."""
-
-    def is_closed(x: Any) -> bool:
-        return dataclasses.is_dataclass(x) and not isinstance(x, type)
-
-    def opened(x: Any) -> Any:
-        fields = {field.name: getattr(x, field.name) for field in dataclasses.fields(x)}
-        return pytree.tree_map_only(is_closed, opened, fields)
-
-    if any(map(is_closed, pytree.tree_leaves(output))):
-        return pytree.tree_map_only(is_closed, opened, output)
-    return None
-
-
-def _narrowed(shapes: Any, error: Exception) -> Any:
-    """The ranges that PyTorch suggests for a Dim that was too wide. It must stay dynamic."""
-    if torch_adapter.is_constraint_violation(error):
-        with contextlib.suppress(Exception):
-            refine = torch.export.dynamic_shapes.refine_dynamic_shapes_from_suggested_fixes
-            narrowed = refine(error.msg, shapes)  # type: ignore[attr-defined]
-            pairs = zip(pytree.tree_leaves(shapes), pytree.tree_leaves(narrowed), strict=True)
-            if not any(isinstance(old, Dim) and isinstance(new, int) for old, new in pairs):
-                return narrowed
-    raise error
 
 
 def _distinct(inputs: Any) -> Any:
@@ -140,22 +94,20 @@ def _distinct(inputs: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _plain_tensors_restored(model: torch.nn.Module) -> Iterator[None]:
-    """Tracing really writes to a tensor attribute that is neither a parameter nor a buffer."""
-    plain = [x for m in model.modules() for x in vars(m).values() if isinstance(x, torch.Tensor)]
-    saved = [(x, x.detach().clone()) for x in plain if x.layout == torch.strided and not x.is_meta]
-    versions = [0 if x.is_inference() else x._version for x, _ in saved]
+def _left_as_it_was(model: torch.nn.Module) -> Iterator[Heap]:
+    """Outside the model, as in a hook's list, only what would hold a fake tensor is undone."""
+    heap = Heap([model])
     try:
-        yield
+        yield heap
     finally:
-        for (x, contents), version in zip(saved, versions):
-            if x.is_inference():  # it counts no versions
-                if not torch.equal(_bytes(x), _bytes(contents)):
-                    with torch.inference_mode():
-                        x.copy_(contents)
-            elif x._version != version:
-                x.detach().copy_(contents)
+        changes = heap.changes()
+        undone = (p for p in changes if p.owner in heap.owned or _holds_fakes(changes[p]))
+        heap.write({place: heap.before(place) for place in undone})
 
 
-def _bytes(x: torch.Tensor) -> torch.Tensor:
-    return x.detach().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+def _holds_fakes(value: Any) -> bool:
+    held = Heap([value]).seen.values()
+    tensors = (x for x in held if isinstance(x, torch.Tensor))
+    return any(map(torch_adapter.is_fake, tensors)) or any(
+        isinstance(x, torch_adapter.SYMBOLS) for x in held
+    )

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import onnx_ir as ir
 
 from onnxscript_ops.errors import ExportError
+from onnxscript_ops.lowering.dead_code import is_check
 
 
 class Names:
@@ -69,7 +70,8 @@ def name_everything(
         graph.register_initializer(value)
     node_names = Names()
     for node in graph.all_nodes():
-        node.name = node_names.claim(f"{node.metadata_props.get('fx_node', '')}/{node.op_type}")
+        if not is_check(node):
+            node.name = node_names.claim(f"{node.metadata_props.get('fx_node', '')}/{node.op_type}")
 
 
 def rename_axes(graph: ir.Graph, names: dict[str, str]) -> None:

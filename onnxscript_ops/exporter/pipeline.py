@@ -15,7 +15,7 @@ from torch.onnx import OperatorExportTypes, TrainingMode
 
 from onnxscript_ops import capture, targets
 from onnxscript_ops.errors import ExportError
-from onnxscript_ops.exporter import checking, old_scripts, saving, signature
+from onnxscript_ops.exporter import checking, ledger, old_scripts, saving, signature
 from onnxscript_ops.exporter.program import Program
 from onnxscript_ops.exporter.progress import stage
 from onnxscript_ops.graph.builder import EXCLUSIVE, Builder
@@ -56,6 +56,7 @@ def export(
     autograd_inlining: bool = True,
     target: str = targets.DEFAULT_TARGET,
     metadata: bool = True,
+    assumptions: str = "check",
     assume_finite: bool = False,
 ) -> torch.onnx.ONNXProgram:
     """Export a model to an ONNX graph that gives PyTorch's results, or raise ExportError.
@@ -65,6 +66,8 @@ def export(
     Args:
         target: The runtime that the graph is for. "onnxruntime" works round what its CPU provider
             lacks or gets wrong; "onnx" writes whatever the standard allows.
+        assumptions: What to do where the graph holds only for some inputs. "check" has it stop at
+            others, "refuse" raises ExportError, and "ignore" writes no checks.
         metadata: Whether each node says which operator, module and source line it comes from.
         assume_finite: Write no guard against NaN, infinity or a fully masked row of attention.
     """
@@ -78,6 +81,7 @@ def export(
         and "only standard operators are written; use custom_translation_table for others",
         export_modules_as_functions=export_modules_as_functions
         and "each node's metadata has its module's path instead",
+        assumptions=assumptions not in ledger.POLICIES and f"it is one of {ledger.POLICIES}",
         autograd_inlining=not autograd_inlining and "torch.export always inlines",
         dynamic_axes=dynamic_axes and dynamic_shapes and "give it or dynamic_shapes, not both",
     )
@@ -116,7 +120,12 @@ def export(
             listing_all_refusals(builder, runtime),
         ):
             translated = walk.translate(
-                captured, builder, table, just_captured=captured is not model, on_node=step
+                captured,
+                builder,
+                table,
+                just_captured=captured is not model,
+                on_node=step,
+                checked=assumptions != "ignore",
             )
         graph = translated.model.graph
         graph.opset_imports.update(
@@ -127,7 +136,9 @@ def export(
             rearranged = lower(graph, builder, runtime, weights_are_fixed=fixed).rearranged
             if assume_finite:
                 translated.model.metadata_props["assume_finite"] = "true"
+            axes = ledger.input_axes(graph)
             edges.name(graph, captured)
+            listed = ledger.settle(translated.model, axes, captured, assumptions)
             checking.check(translated.model)
     if translated.written:
         warnings.warn(
@@ -137,6 +148,7 @@ def export(
         )
 
     program = Program(translated.model, captured, rearranged, just_captured=captured is not model)
+    program.assumptions = listed
     if verify:
         from onnxscript_ops.verify import verify_export
 

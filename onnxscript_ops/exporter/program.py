@@ -10,6 +10,7 @@ import torch
 
 from onnxscript_ops.exporter import saving
 from onnxscript_ops.exporter.binding import Binding
+from onnxscript_ops.exporter.ledger import Assumption
 from onnxscript_ops.graph.storage import StoredTensor
 from onnxscript_ops.lowering.weights import Rearranged
 
@@ -28,6 +29,8 @@ class Program(torch.onnx.ONNXProgram):
         # torch.onnx.testing.assert_onnx_program fails on any other.
         self._capture_strategy = "TorchExportNonStrictStrategy" if just_captured else None
         self._weights = weights
+        #: The conditions that the graph checks, and stops at.
+        self.assumptions: list[Assumption] = []
         self._binding = Binding(captured)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Sequence[torch.Tensor]:

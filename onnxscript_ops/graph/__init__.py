@@ -1,5 +1,6 @@
 """The vocabulary that translations are written in: typed tensors, sizes and ONNX's operators."""
 
+from onnxscript_ops.graph.checks import require_equal
 from onnxscript_ops.graph.complex import (
     Complex,
     Numeric,

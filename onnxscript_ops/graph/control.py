@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -44,16 +44,22 @@ def loop(
     state: Sequence[Numeric],
     *,
     proceed: Callable[..., Tensor] | None = None,
-    resizes: bool = False,
+    resizes: bool | Sequence[Collection[int]] = False,
 ) -> list[Numeric]:
     """`state = body(step, *state)`, at most `count` times and while `proceed(*state)` holds.
 
     What the body returns beyond the state is stacked along a new first axis, and follows the state
-    in the result. The state keeps its shapes unless `resizes`.
+    in the result. The state keeps its shapes unless `resizes`, which may list the axes of each.
     """
     builder, initial = current(), _flatten(state)
     start = constant(True) if proceed is None else reshape(proceed(*state), [])
-    kinds: list[Any] = [(x.dtype, [None] * x.ndim if resizes else x.shape) for x in initial]
+    if isinstance(resizes, bool):
+        resizes = [range(x.ndim * resizes) for x in state]
+    kinds: list[Any] = [
+        (part.dtype, [None if axis in axes else size for axis, size in enumerate(part.shape)])
+        for x, axes in zip(state, resizes)
+        for part in _flatten([x])
+    ]
     with builder.subgraph() as nodes:
         step, going, *carried = (
             builder.wrap(ir.Value(), _carrier(dtype), shape)

@@ -5,6 +5,7 @@ Common operators have rules here, which are quick and keep symbolic sizes. The r
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -15,7 +16,7 @@ import torch
 
 from onnxscript_ops.graph import dtypes
 from onnxscript_ops.graph.schemas import NEWEST_OPSET, Request, Signature
-from onnxscript_ops.graph.size import Dim, Size
+from onnxscript_ops.graph.size import Dim, Size, broadcast_size
 from onnxscript_ops.graph.storage import StoredTensor
 from onnxscript_ops.graph.tensor import Tensor
 
@@ -33,15 +34,14 @@ _LIKE_FIRST_INPUT = frozenset(
 )
 
 
-def broadcast_shapes(*shapes: Sequence[Dim]) -> list[Dim | None]:
-    """The common shape, with None where two dynamic sizes leave it open."""
-    result: list[Dim | None] = []
+def broadcast_shapes(*shapes: Sequence[Dim]) -> list[Dim]:
+    result: list[Dim] = []
     for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
         distinct = {size for size in sizes if size != 1} or {1}
         static = [size for size in distinct if isinstance(size, int)]
         if len(static) > 1:
             raise ValueError(f"shapes {shapes} do not broadcast")
-        result.append(static[0] if static else distinct.pop() if len(distinct) == 1 else None)
+        result.append(functools.reduce(broadcast_size, distinct))
     return result[::-1]
 
 

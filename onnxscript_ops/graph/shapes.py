@@ -9,7 +9,7 @@ from typing import Any
 from onnxscript_ops.graph.complex import Complex, Numeric, partwise
 from onnxscript_ops.graph.inference import broadcast_shapes
 from onnxscript_ops.graph.operators import op
-from onnxscript_ops.graph.size import Dim, Size, is_static, size_max, size_min
+from onnxscript_ops.graph.size import Dim, Size, is_static
 
 
 def axis_of(dim: int, rank: int) -> int:
@@ -133,18 +133,7 @@ def broadcast(*tensors: Numeric) -> list[Numeric]:
 
 def broadcast_shape(*shapes: Sequence[Dim]) -> list[Dim]:
     """The common shape. Of two dynamic sizes, either may turn out to be the 1."""
-    result = []
-    for back, size in enumerate(reversed(broadcast_shapes(*shapes)), 1):
-        if size is None:
-            size = 1
-            for other in dict.fromkeys(shape[-back] for shape in shapes if len(shape) >= back):
-                size = other if size == 1 else _unless_one(size, other)
-        result.append(size)
-    return result[::-1]
-
-
-def _unless_one(a: Dim, b: Dim) -> Dim:
-    return a if b == 1 else size_max(a, b) * size_min(size_min(a, b), 1)
+    return broadcast_shapes(*shapes)
 
 
 def concat(parts: Sequence[Numeric], axis: int) -> Numeric:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import hashlib
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
@@ -27,15 +28,16 @@ class Read:
     name: str
     source: Tensor = dataclasses.field(compare=False)
     axis: int | None = dataclasses.field(compare=False)
+    is_count: bool = dataclasses.field(default=False, compare=False)
 
     @property
     def non_negative(self) -> bool:
-        return self.axis is not None
+        return self.axis is not None or self.is_count
 
 
 @dataclasses.dataclass(frozen=True)
 class Derived:
-    """`floordiv`, `mod`, `max` or `min` of two integers."""
+    """`floordiv`, `mod`, `max`, `min` or `broadcast` of two integers."""
 
     function: str
     left: Dim
@@ -43,14 +45,25 @@ class Derived:
 
     @functools.cached_property
     def name(self) -> str:
-        return f"{self.function}({self.left}, {self.right})"
+        """A long one is a digest: written out, a chain of them would grow exponentially."""
+        text = f"{self.function}({self.left}, {self.right})"
+        return (
+            text
+            if len(text) <= _LONGEST_NAME
+            else f"e{hashlib.sha1(text.encode()).hexdigest()[:12]}"
+        )
 
-    @property
+    @functools.cached_property
     def non_negative(self) -> bool:
         left, right = non_negative(self.left), non_negative(self.right)
-        return {"max": left or right, "mod": right}.get(self.function, left and right)
+        known = {"max": left or right, "mod": right, "broadcast": True}
+        return known.get(self.function, left and right)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
 
+_LONGEST_NAME = 120
 Monomial: TypeAlias = "tuple[Read | Derived, ...]"
 
 
@@ -184,6 +197,26 @@ def size_min(a: Dim, b: Dim) -> Dim:
     if non_negative(a - b):
         return b
     return a if non_negative(b - a) else of(Derived("min", *sorted((a, b), key=str)))
+
+
+def broadcast_size(a: Dim, b: Dim) -> Dim:
+    """The common size of two axes, either of which may turn out to be the 1."""
+    if isinstance(a, int) or isinstance(b, int):
+        return b if a == 1 else a if isinstance(a, int) or b == 1 else b
+    operands = sorted({*_broadcast_operands(a), *_broadcast_operands(b)}, key=str)
+    return functools.reduce(lambda x, y: of(Derived("broadcast", x, y)), operands)
+
+
+def _broadcast_operands(size: Any) -> list[Size]:
+    atom = only_atom(size)
+    if isinstance(atom, Derived) and atom.function == "broadcast":
+        return [*_broadcast_operands(atom.left), *_broadcast_operands(atom.right)]
+    return [size]
+
+
+def only_atom(size: Dim) -> Read | Derived | None:
+    (atoms, factor), *others = _terms(size).items()
+    return atoms[0] if not others and factor == 1 and len(atoms) == 1 else None
 
 
 def ceil_div(a: Dim, b: Dim) -> Dim:

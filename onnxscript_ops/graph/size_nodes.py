@@ -69,6 +69,8 @@ def _read(builder: Builder, atom: Read) -> Tensor:
 
 def _derive(builder: Builder, atom: Derived) -> Tensor:
     left, right = _element(builder, atom.left), _element(builder, atom.right)
+    if atom.function == "broadcast":
+        return builder.emit("Where", left == 1, right, left)
     if atom.function != "floordiv":
         return builder.emit(atom.function.capitalize(), left, right)
     return left / right if non_negative(atom.left) and non_negative(atom.right) else left // right

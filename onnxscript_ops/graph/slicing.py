@@ -36,16 +36,21 @@ def sliced(
     to_end = stop is None or (isinstance(stop, int) and stop >= 1 << 62) or stop == size
     stop = _END if stop is None or to_end else stop
     first, last = _clamped(start, size), size if to_end else _clamped(stop, size)
-    length = None if first is None or last is None else ceil_div(size_max(last - first, 0), step)
+    length = ceil_div(size_max(last - first, 0), step)
     if length == size:
         return x
     return _slice(x, axis, start, stop, step, length)
 
 
-def _clamped(position: Dim, size: Dim) -> Dim | None:
+def _clamped(position: Dim, size: Dim) -> Dim:
     if non_negative(position):
         return size_min(position, size)
-    return size_max(size + position, 0) if isinstance(position, int) else None
+    is_negative = size_min(size_max(-position, 0), 1)
+    return (
+        size_max(size_min(position + size * is_negative, size), 0)
+        if isinstance(position, Size)
+        else size_max(size + position, 0)
+    )
 
 
 def _slice(x: Tensor, axis: int, start: Dim, stop: Dim, step: Dim, length: Dim | None) -> Tensor:

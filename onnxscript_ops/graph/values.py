@@ -50,15 +50,16 @@ def positions(shape: Sequence[Dim], axis: int) -> Tensor:
     return reshape(arange(shape[axis]), [shape[axis]] + [1] * (len(shape) - axis % len(shape) - 1))
 
 
-def item(x: Tensor | Dim) -> Dim:
-    """The one integer in a tensor, for use as a size."""
+def item(x: Tensor | Dim, *, is_count: bool = False) -> Dim:
+    """The one integer in a tensor, for use as a size. A count is known not to be negative."""
     if isinstance(x, int | Size):
         return x
     if x.value is not None:
         return int(x.value.item())
     if x.entries is not None:
         return x.entries[0]
-    return of(Read(current().fresh_name("n"), x, None))
+    read = Read(current().fresh_name("n"), x, None, is_count)
+    return current().memo.setdefault((item, x.ir), of(read))
 
 
 def where(condition: Tensor | bool, a: Any, b: Any) -> Numeric:

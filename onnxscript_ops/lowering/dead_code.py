@@ -27,7 +27,7 @@ def with_inner_nodes(nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
 
 def is_check(node: ir.Node) -> bool:
     """Whether the node is there to fail, and be named in the error, if an assumption breaks."""
-    return node.name is not None and "assumption" in node.name
+    return node.name is not None and node.name.startswith("assumption")
 
 
 def is_used(value: ir.Value) -> bool:

@@ -1,4 +1,4 @@
-"""Sizes and the Python arithmetic on them that torch.export records, and its assertions."""
+"""Sizes and the Python arithmetic on them that torch.export records."""
 
 from __future__ import annotations
 
@@ -15,12 +15,14 @@ from onnxscript_ops.graph import (
     Size,
     Tensor,
     constant,
+    non_negative,
     op,
     reshape,
     size_max,
     size_min,
     where,
 )
+from onnxscript_ops.graph import item as item_of
 from onnxscript_ops.registry import NATIVE, AsIs, aten, implements
 
 
@@ -61,11 +63,26 @@ def _arithmetic(function: Any) -> None:
 
 
 def _comparison(function: Any) -> None:
-    implements(function)(lambda a, b: function(*_alike(a, b)))
+    @implements(function)
+    def compare(a: Scalar, b: Scalar) -> Scalar:
+        if _is_integer(a) and _is_integer(b):
+            outcomes = {function(sign, 0) for sign in _possible_signs(a - b)}
+            if len(outcomes) == 1:
+                return outcomes.pop()
+        return function(*_alike(a, b))
+
+
+def _possible_signs(size: Dim) -> list[int]:
+    low = 1 if non_negative(size - 1) else 0 if non_negative(size) else -1
+    high = -1 if non_negative(-size - 1) else 0 if non_negative(-size) else 1
+    return list(range(low, high + 1))
 
 
 def _logic(function: Any) -> None:
-    implements(function)(lambda a, b: function(constant(a), constant(b)))
+    @implements(function)
+    def combine(a: Scalar, b: Scalar) -> Scalar:
+        is_known = isinstance(a, int) and isinstance(b, int)
+        return function(a, b) if is_known else function(constant(a), constant(b))
 
 
 for _function in (operator.add, operator.sub, operator.mul, operator.truediv):
@@ -93,17 +110,27 @@ def mod(a: Scalar, b: Scalar) -> Scalar:
 
 @implements(operator.pow, math.pow)
 def power(a: Scalar, b: Scalar) -> Scalar:
-    return a**b if isinstance(a, Size) and isinstance(b, int) else operator.pow(*_alike(a, b))
+    if isinstance(a, Size) and isinstance(b, int):
+        return a**b
+    # It is exact up to 2**53, and Python's is a float if the exponent is negative.
+    result = operator.pow(constant(a, torch.float64), constant(b, torch.float64))
+    return result
 
 
 @implements(operator.lshift)
 def shift_left(a: Scalar, b: Scalar) -> Scalar:
-    return a * power(2, b) if isinstance(b, Size) else a * 2**b
+    return a * _power_of_two(b)
 
 
 @implements(operator.rshift)
 def shift_right(a: Scalar, b: Scalar) -> Scalar:
-    return constant(a) // power(2, b) if isinstance(b, Size) else a // 2**b
+    return a // _power_of_two(b)
+
+
+def _power_of_two(exponent: Dim) -> Dim:
+    return (
+        item_of(power(2, exponent).to(torch.int64)) if isinstance(exponent, Size) else 2**exponent
+    )
 
 
 @implements(torch.sym_max, max)
@@ -139,7 +166,9 @@ def rounded(x: Scalar, digits: int | None = None) -> Scalar:
 
 implements(operator.neg)(lambda x: -x)
 implements(operator.pos)(lambda x: x)
-implements(torch.sym_not, operator.not_)(lambda x: ~constant(x, torch.bool))
+implements(torch.sym_not, operator.not_)(
+    lambda x: not x if isinstance(x, int) else ~constant(x, torch.bool)
+)
 implements(torch.sym_float)(lambda x: _number(x, torch.float64))
 implements(torch.sym_int, math.trunc)(lambda x: x if _is_integer(x) else _number(x, torch.int64))
 implements(math.floor)(lambda x: x if _is_integer(x) else op.Floor(x))

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import warnings
 
 import torch
 
 from onnxscript_ops import graph as g
 from onnxscript_ops.graph import Dim, Numeric, Tensor, op, replaced, size_max, size_min
-from onnxscript_ops.graph.context import current
 from onnxscript_ops.numerics.gathering import FEW, is_below
 from onnxscript_ops.numerics.scattering import scatter_slices
 from onnxscript_ops.numerics.windows import frames
@@ -81,14 +79,12 @@ def split_with_sizes(x: Tensor, sizes: list[Dim], dim: int) -> list[Tensor]:
 
 @implements(aten.split.Tensor, aten.unsafe_split.Tensor, complex=PARTWISE)
 def split(x: Tensor, split_size: Dim, dim: int) -> list[Tensor]:
-    whole = len(call().fake_result) - 1
-    if g.is_static(split_size) and not g.is_static(x.shape[dim]):
-        warnings.warn(
-            f"split at {current().origin.get('source')} cuts a dynamic axis, but a graph always "
-            f"gives the example's {whole + 1} pieces. Make the axis static, or use unfold.",
-            stacklevel=1,
-        )
-    return split_with_sizes(x, [split_size] * whole + [x.shape[dim] - whole * split_size], dim)
+    whole, length = len(call().fake_result) - 1, x.shape[dim]
+    if call().pieces_are_uncounted:
+        return [g.sliced(x, dim, i * split_size, (i + 1) * split_size) for i in range(whole + 1)]
+    if split_size != 0:
+        g.require_equal(size_max(g.ceil_div(length, size_max(split_size, 1)), 1), whole + 1)
+    return split_with_sizes(x, [split_size] * whole + [length - whole * split_size], dim)
 
 
 @implements(aten.chunk.default, aten.unsafe_chunk.default, complex=PARTWISE)
@@ -99,6 +95,7 @@ def chunk(x: Tensor, chunks: int, dim: int) -> list[Tensor]:
 @implements(aten.tensor_split.sections, complex=PARTWISE)
 def split_evenly(x: Tensor, sections: Dim, dim: int) -> list[Tensor]:
     count = len(call().fake_result)
+    g.require_equal(sections, count)
     return split_with_sizes(x, [g.ceil_div(x.shape[dim] - i, count) for i in range(count)], dim)
 
 
@@ -109,6 +106,7 @@ def split_at(x: Numeric, indices: list[Dim], dim: int) -> list[Numeric]:
 
 @implements(aten.unbind.int, complex=NATIVE)
 def unbind(x: Numeric, dim: int) -> list[Numeric]:
+    g.require_equal(x.shape[dim], len(call().fake_result))
     return [select(x, dim, index) for index in range(len(call().fake_result))]
 
 

@@ -36,6 +36,12 @@ def _memory_order() -> list[int]:
     return order
 
 
+@implements(aten.sym_stride.int, complex=NATIVE)
+def stride(x: AsIs, dim: int) -> Dim:
+    order = _memory_order()
+    return g.product([x.shape[axis] for axis in order[order.index(dim % x.ndim) + 1 :]])
+
+
 def _addresses(x: Numeric, size: list[Dim], stride: list[Dim], offset: Dim | None) -> Tensor:
     """Where each element of a strided view lies, counted from the first element of `x`."""
     own = call().fake_arguments["self"].storage_offset()

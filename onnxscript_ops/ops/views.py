@@ -8,8 +8,8 @@ from onnxscript_ops import graph as g
 from onnxscript_ops.errors import Refusal
 from onnxscript_ops.graph import Dim, Numeric, Tensor, axes_of, axis_of, op, replaced
 from onnxscript_ops.numerics.gathering import LONG_RUN, is_below
-from onnxscript_ops.ops.storage import example_of
 from onnxscript_ops.registry import NATIVE, PARTWISE, AsIs, aten, call, implements
+from onnxscript_ops.torch_adapter import expression
 
 prims = torch.ops.prims
 
@@ -93,10 +93,10 @@ def split_dim(x: Numeric, dim: int, outer_length: Dim) -> Numeric:
     complex=PARTWISE,
 )
 def squeeze(x: Tensor, axes: int | list[int] | None = None) -> Tensor:
-    """A graph's ranks are fixed, so a dynamic axis is dropped if it is 1 in the example."""
-    example = [example_of(size) for size in next(iter(call().fake_arguments.values())).shape]
+    """A graph's ranks are fixed: a dynamic axis goes only if PyTorch takes it for a constant 1."""
+    believed = [expression(size) for size in next(iter(call().fake_arguments.values())).shape]
     chosen = [] if axes == [] else axes_of(axes, x.ndim)
-    gone = [axis for axis in chosen if example[axis] == 1]
+    gone = [axis for axis in chosen if believed[axis] == 1]
     if x.ndim - len(gone) != call().fake_result.ndim:
         raise Refusal(
             "dim",

@@ -4,7 +4,6 @@ from onnxscript_ops.torch_adapter.fakes import (
     SYMBOLS,
     HigherOrderOperator,
     OpOverload,
-    assumptions,
     decomposition,
     expression,
     fake_mode_of,
@@ -15,8 +14,10 @@ from onnxscript_ops.torch_adapter.fakes import (
     new_fake_mode,
     pytree,
     shares_storage,
+    storage_of,
     trace,
     writing_to_clones,
+    written_tensors,
 )
 from onnxscript_ops.torch_adapter.scanning import scan
 from onnxscript_ops.torch_adapter.stock import (
@@ -26,10 +27,4 @@ from onnxscript_ops.torch_adapter.stock import (
     stock_recording,
     stock_value,
 )
-from onnxscript_ops.torch_adapter.tracing import (
-    capturing,
-    fits_its_examples,
-    is_constraint_violation,
-    small_sizes_fixed,
-    uncompiled,
-)
+from onnxscript_ops.torch_adapter.tracing import capturing, uncompiled

@@ -52,6 +52,26 @@ def shares_storage(a: Any, b: Any) -> bool:
     return both and a.layout == b.layout == torch.strided and torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
+def storage_of(x: torch.Tensor) -> int:
+    """Equal for tensors that share memory."""
+    is_plain = x.layout == torch.strided and torch._C._has_storage(x)
+    return x.untyped_storage()._cdata if is_plain else id(x)
+
+
+def written_tensors(op: Any, args: Any, kwargs: Any) -> list[Any]:
+    """The arguments that a call writes to."""
+    if not isinstance(op, OpOverload):
+        return []
+    # Norms update their running statistics, although their schemas do not say so.
+    if not op._schema.is_mutable and not op.__name__.split(".")[0].endswith(("h_norm", "e_norm")):
+        return []
+    given = dict(zip((argument.name for argument in op._schema.arguments), args), **kwargs)
+    names = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+    if given.get("training") or given.get("use_input_stats"):
+        names += ["running_mean", "running_var"]
+    return [x for x in pytree.tree_leaves([given.get(name) for name in names]) if x is not None]
+
+
 def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, FakeTensor) or tensor.is_meta
 
@@ -75,11 +95,6 @@ def faking(mode: FakeTensorMode) -> Iterator[None]:
         stack.enter_context(shape_kernels())
         with mode, torch.no_grad(), enable_python_dispatcher(), size_oblivious():
             yield
-
-
-def assumptions(mode: FakeTensorMode) -> list[Any]:
-    """What PyTorch has assumed about dynamic sizes so far, oldest first."""
-    return [] if mode.shape_env is None else [guard.expr for guard in mode.shape_env.guards]
 
 
 def trace(function: Callable[..., Any], fakes: Sequence[Any]) -> torch.fx.GraphModule:
@@ -106,7 +121,7 @@ def _has_kernel(op: Any, key: str) -> bool:
 
 def decomposition(op: Any) -> Callable[..., Any] | None:
     """PyTorch's own account of an operator in terms of others."""
-    if gives_only_shapes(op):  # our stand-in for its kernel computes no values
+    if gives_only_shapes(op):  # the kernel that we put in its place computes no values
         return None
     if is_composite(op):
         return functools.partial(_composite_kernel, op)

@@ -11,11 +11,11 @@ from unittest import mock
 import torch
 from torch import _decomp
 from torch._subclasses import fake_impls
-from torch.utils._sympy.value_ranges import ValueRanges
+
+from onnxscript_ops.torch_adapter.patches import patch
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _fake_unique = fake_impls._unique
-_fake_broadcast_shape = fake_impls.infer_size
 
 
 def _ctc_loss(
@@ -112,47 +112,13 @@ _NETWORKS = [
 ]
 
 
-def _example(size: Any) -> int | None:
-    return size.node.hint if isinstance(size, torch.SymInt) else size
-
-
-def _fix_at_one(size: Any) -> None:
-    if isinstance(size, torch.SymInt):
-        torch._check(size == 1)
-        if size.node.expr.is_Symbol:  # left to itself, PyTorch keeps 2 in the range
-            size.node.shape_env.var_to_range[size.node.expr] = ValueRanges(1, 1)
-
-
-def _squeeze(decomposition: Any, x: torch.Tensor, dim: Any = None) -> torch.Tensor:
-    """A dynamic size is taken not to be 1, which would keep an axis that the example drops."""
-    dims = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
-    for size in [x.shape[axis] for axis in dims if x.ndim]:
-        if _example(size) == 1:
-            _fix_at_one(size)
-    return decomposition(x) if dim is None else decomposition(x, dim)
-
-
-def _broadcast_shape(a: Any, b: Any) -> Any:
-    """PyTorch would equate a dynamic size whose example is 1 with the one it is spread over."""
-    for one, other in (*zip(reversed(a), reversed(b)), *zip(reversed(b), reversed(a))):
-        if _example(one) == 1 and _example(other) not in (1, None):
-            _fix_at_one(one)
-    return _fake_broadcast_shape(a, b)
-
-
 def _broadcast_first(decomposition: Any, a: Any, b: Any) -> torch.Tensor:
-    """PyTorch's fake xlogy equates a dynamic size with the 1 that is broadcast against it."""
     if getattr(a, "ndim", 0) and getattr(b, "ndim", 0):
         a, b = (x.contiguous() for x in torch.broadcast_tensors(a, b))
     return decomposition(a, b)
 
 
 _XLOGYS = [torch.ops.aten.xlogy.Tensor, torch.ops.aten.special_xlog1py.default]
-_SQUEEZES = [
-    getattr(packet, overload)
-    for packet in (torch.ops.aten.squeeze, torch.ops.aten.squeeze_copy)
-    for overload in ("default", "dim", "dims")
-]
 _FAKE_QUANTIZERS = [
     torch.ops.aten.fake_quantize_per_tensor_affine.default,
     torch.ops.aten.fake_quantize_per_tensor_affine.tensor_qparams,
@@ -175,22 +141,51 @@ def gives_only_shapes(op: Any) -> bool:
 
 
 @contextlib.contextmanager
-def shape_kernels() -> Iterator[None]:
-    """These give no values, so they are only for where every tensor is fake."""
+def _with_kernels(key: Any, kernels: dict[Any, Any]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(fake_impls, "_unique", _unique))
-        stack.enter_context(mock.patch.object(fake_impls, "infer_size", _broadcast_shape))
-        lstsq = {torch.ops.aten.linalg_lstsq.default: _lstsq}
-        stack.enter_context(mock.patch.dict(fake_impls.op_implementations_dict, lstsq))
-        table = _decomp.decomposition_table
-        mended = {op: functools.partial(_squeeze, table[op]) for op in _SQUEEZES}
-        mended |= {op: functools.partial(_broadcast_first, table[op]) for op in _XLOGYS}
-        stack.callback(table.update, {op: table[op] for op in mended})
-        table.update(mended)
-        kernels = [(op, _COMPOSITE, kernel) for op, kernel in _KERNELS.items()]
-        kernels += [(op, torch._C.DispatchKey.Meta, kernel) for op, kernel in mended.items()]
-        for op, key, kernel in kernels:
+        for op, kernel in kernels.items():
             stack.enter_context(mock.patch.dict(op.py_kernels, {key: kernel}))
             op._dispatch_cache.clear()
             stack.callback(op._dispatch_cache.clear)
+        yield
+
+
+@patch(
+    "The kernels of ctc_loss, cov, istft and the recurrent networks need data or a fixed length."
+)
+def composite_shapes() -> Iterator[None]:
+    with _with_kernels(_COMPOSITE, _KERNELS):
+        yield
+
+
+@patch("The fake unique_consecutive has the wrong rank for some axes.")
+def unique_rank() -> Iterator[None]:
+    with mock.patch.object(fake_impls, "_unique", _unique):
+        yield
+
+
+@patch("There is no fake lstsq.")
+def lstsq_shapes() -> Iterator[None]:
+    kernel = {torch.ops.aten.linalg_lstsq.default: _lstsq}
+    with mock.patch.dict(fake_impls.op_implementations_dict, kernel):
+        yield
+
+
+@patch("The fake xlogy equates a dynamic size with the 1 that is broadcast against it.")
+def xlogy_broadcasts() -> Iterator[None]:
+    table = _decomp.decomposition_table
+    mended = {op: functools.partial(_broadcast_first, table[op]) for op in _XLOGYS}
+    originals = {op: table[op] for op in mended}
+    table.update(mended)
+    try:
+        with _with_kernels(torch._C.DispatchKey.Meta, mended):
+            yield
+    finally:
+        table.update(originals)
+
+
+@contextlib.contextmanager
+def shape_kernels() -> Iterator[None]:
+    """These give no values, so they are only for where every tensor is fake."""
+    with composite_shapes(), unique_rank(), lstsq_shapes(), xlogy_broadcasts():
         yield

@@ -16,7 +16,7 @@ from torch import _decomp
 from torch.onnx._internal.exporter import _building, _registration, _tensors
 
 from onnxscript_ops.torch_adapter.fakes import OpOverload
-from onnxscript_ops.torch_adapter.tracing import TORCH_FOLDER
+from onnxscript_ops.torch_adapter.frames import TORCH_FOLDER
 
 
 def stock_operators() -> list[Any]:

@@ -3,58 +3,73 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import sys
+import functools
+import logging
+import warnings
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
 import torch
-import torch.fx.experimental._config
-from torch.fx.experimental import proxy_tensor, symbolic_shapes
-from torch.fx.experimental.symbolic_shapes import statically_known_false, statically_known_true
+from torch.export import Dim, _trace, dynamic_shapes
+from torch.fx.experimental import proxy_tensor
 from torch.onnx._internal.exporter import _flags
 
-from onnxscript_ops.torch_adapter.fakes import size_oblivious
+from onnxscript_ops.torch_adapter import recording, symbols
+from onnxscript_ops.torch_adapter.fakes import SYMBOLS, pytree, size_oblivious
+from onnxscript_ops.torch_adapter.frames import deciding_frame
+from onnxscript_ops.torch_adapter.patches import patch
 from onnxscript_ops.torch_adapter.shape_kernels import shape_kernels
 from onnxscript_ops.torch_adapter.shortcuts import shortcuts
+from onnxscript_ops.torch_adapter.sizes import empty_axes
 
-TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
-_QUANTIZED_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "capture", "quantized")
+#: In the `meta` of a program's module: all that it assumes is among its nodes, or in this list.
+SELF_CONTAINED = "onnxscript_ops_self_contained"
 
 
-@contextlib.contextmanager
-def capturing() -> Iterator[set[tuple[str, int]]]:
-    """The settings under which `torch.export` captures a model for ONNX.
+class FixedAxis(Exception):
+    """The model holds for one size of an axis that was to be dynamic."""
 
-    Yields the files and lines at which Python branched on a dynamic size.
-    """
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(size_oblivious())
-        stack.enter_context(mock.patch.object(_flags, "_is_onnx_exporting", True))
-        stack.enter_context(_innermost_source_lines())
-        stack.enter_context(shape_kernels())
-        stack.enter_context(shortcuts())
-        yield stack.enter_context(_branches_on_sizes())
+    def __init__(self, source: str, axis: int, size: int, place: tuple[str, int] | None) -> None:
+        super().__init__(f"axis {axis} of {source} is fixed at {size}")
+        self.source, self.axis, self.size, self.place = source, axis, size, place
 
 
 @contextlib.contextmanager
-def _innermost_source_lines() -> Iterator[None]:
-    """Record the user's very line. PyTorch keeps only frames named `forward`, and slowly."""
+def capturing() -> Iterator[None]:
+    """The settings under which `torch.export` captures a model for ONNX."""
+    with size_oblivious(), empty_axes(), in_onnx_export(), innermost_source_lines():
+        with shape_kernels(), shortcuts(), quiet_failures():
+            yield
+
+
+@contextlib.contextmanager
+def self_contained(this: recording.Recording) -> Iterator[None]:
+    """Inside `capturing`, for one non-strict capture."""
+    with recording.recording(this), no_solving_of_guards(this), assignments_left_to_us():
+        yield
+
+
+@patch("Models ask `torch.onnx.is_in_onnx_export`, which only the stock exporter sets.")
+def in_onnx_export() -> Iterator[None]:
+    with mock.patch.object(_flags, "_is_onnx_exporting", True):
+        yield
+
+
+@patch("PyTorch gives a node only the frames that are named `forward`, and slowly.")
+def innermost_source_lines() -> Iterator[None]:
     tracer = proxy_tensor._ModuleStackTracer
     create_node = tracer.create_node
 
     def with_source(self: Any, *args: Any, **kwargs: Any) -> torch.fx.Node:
         node = create_node(self, *args, **kwargs)
-        frame: Any = sys._getframe(1)
-        while frame and frame.f_code.co_filename.startswith(
-            (TORCH_FOLDER, _QUANTIZED_FOLDER, "<frozen", "<eval_with_key")
-        ):
-            frame = frame.f_back
-        if frame and node.op == "call_function":
+        if node.op == "call_function":
+            frame = deciding_frame(outside_torch=True)
             code = frame.f_code
             place = f'File "{code.co_filename}", line {frame.f_lineno}, in {code.co_name}\n'
             node.meta.setdefault("stack_trace", place)
+        if (this := recording.active()) is not None:
+            this.vet(node)
         return node
 
     with (
@@ -64,26 +79,91 @@ def _innermost_source_lines() -> Iterator[None]:
         yield
 
 
+@patch("A failed capture logs tracebacks, and prints the graph so far.")
+def quiet_failures() -> Iterator[None]:
+    def is_worth_showing(record: logging.LogRecord) -> bool:
+        return record.levelno < logging.WARNING  # the user has asked for those
+
+    logs = [logging.getLogger(name) for name in _TALKATIVE]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(_trace, "print", lambda *_, **__: None, create=True))
+        for log in logs:
+            log.addFilter(is_worth_showing)
+            stack.callback(log.removeFilter, is_worth_showing)
+        yield
+
+
 @contextlib.contextmanager
-def _branches_on_sizes() -> Iterator[set[tuple[str, int]]]:
-    branches: set[tuple[str, int]] = set()
-    decide = torch.SymBool.__bool__
+def quiet_dynamo() -> Iterator[None]:
+    disabled = logging.root.manager.disable
+    logging.disable(max(disabled, logging.ERROR))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(disabled)
 
-    def noted(condition: torch.SymBool) -> bool:
-        frame = sys._getframe(1)
-        is_generated = "__name__" not in frame.f_globals and frame.f_code.co_name == "guard"
-        if not frame.f_code.co_filename.startswith(TORCH_FOLDER) and not is_generated:
-            if not (statically_known_true(condition) or statically_known_false(condition)):
-                branches.add((frame.f_code.co_filename, frame.f_lineno))
-        return decide(condition)
 
-    # Or else PyTorch's errors would give this file as the user's.
-    not_the_users = symbolic_shapes.uninteresting_files() | {__file__}
+_TALKATIVE = (
+    "torch._subclasses.fake_tensor",
+    "torch.fx.experimental.recording",
+    "torch.fx.experimental.sym_node",
+    "torch.fx.experimental.symbolic_shapes",
+)
+
+
+@patch("PyTorch would add assertions for what its kernels assumed, and refuse a Dim as too wide.")
+def no_solving_of_guards(this: recording.Recording) -> Iterator[None]:
+    make_inputs = _trace.make_fake_inputs
+
+    def note_axes(model: Any, args: Any, kwargs: Any, shapes: Any, **options: Any) -> Any:
+        made = make_inputs(model, args, kwargs, shapes, **options)
+        named = dynamic_shapes._combine_args(model, *made[1:3])
+        if shapes:
+            by_name = shapes if isinstance(shapes, dict) else dict(zip(named, shapes))
+            note = functools.partial(_note_axes, symbols.required_axes(made[0].shape_env))
+            dynamic_shapes._tree_map_with_path(note, named, by_name)
+        return made
+
+    def check_axes(fake_mode: Any, **unused: Any) -> None:
+        env = fake_mode.shape_env
+        for symbol, (source, axis) in symbols.required_axes(env).items():
+            if (size := env.replace(symbol)).is_number:
+                raise FixedAxis(source, axis, int(size), this.ledger.fixed.get(symbol))
+
+    def finish(module: torch.fx.GraphModule, signature: Any) -> Any:
+        for node in reversed(module.graph.nodes):
+            if isinstance(node.meta.get("val"), SYMBOLS) and node.op == "call_function":
+                if not node.users:
+                    module.graph.erase_node(node)
+        module.meta[SELF_CONTAINED] = this.ledger.in_bodies
+        module.recompile()
+        return module, signature
+
     with (
-        mock.patch.object(torch.SymBool, "__bool__", noted),
-        mock.patch.object(symbolic_shapes, "uninteresting_files", lambda: not_the_users),
+        mock.patch.object(_trace, "make_fake_inputs", note_axes),
+        mock.patch.object(_trace, "produce_guards_and_solve_constraints", check_axes),
+        mock.patch.object(_trace, "apply_runtime_assertion_pass", finish),
     ):
-        yield branches
+        yield
+
+
+def _note_axes(required: dict[Any, Any], path: Any, x: Any, axes: Any) -> None:
+    if not isinstance(x, torch.Tensor) or not axes:
+        return
+    for axis, dim in axes.items() if isinstance(axes, dict) else enumerate(axes):
+        if isinstance(dim, Dim) or getattr(dim, "type", None) is Dim.DYNAMIC.type:
+            if isinstance(size := x.shape[axis], torch.SymInt):
+                required[size.node._expr] = pytree.keystr(path), axis
+
+
+@patch("PyTorch turns an assignment to a buffer into a write, which an output may then show.")
+def assignments_left_to_us() -> Iterator[None]:
+    with (
+        mock.patch.object(_trace, "register_buffer_assignment_hook", lambda *_: None),
+        mock.patch.object(_trace, "_detect_attribute_assignment", contextlib.nullcontext),
+    ):
+        yield
 
 
 def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
@@ -91,27 +171,3 @@ def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
     if not isinstance(model, torch._dynamo.OptimizedModule):
         return model
     return model if model._forward_hooks or model._forward_pre_hooks else model._orig_mod
-
-
-def fits_its_examples(program: torch.export.ExportedProgram) -> bool:
-    """Taking a dynamic size not to be 0 or 1, PyTorch may assume what the example disproves."""
-    for node in program.graph.nodes:
-        fake = node.meta.get("val")
-        if node.op == "placeholder" and isinstance(fake, torch.Tensor):
-            shape: Any = fake.shape
-            for size in (size.node for size in shape if isinstance(size, torch.SymInt)):
-                assumed = size.expr.xreplace(size.shape_env.backed_var_to_val)
-                if size.hint is not None and assumed != size.hint:
-                    return False
-    return True
-
-
-@contextlib.contextmanager
-def small_sizes_fixed() -> Iterator[None]:
-    """Inside `capturing`: an example size of 0 or 1 is static, as it is in `torch.export`."""
-    with torch.fx.experimental._config.patch(backed_size_oblivious=False):  # type: ignore[attr-defined]
-        yield
-
-
-def is_constraint_violation(error: BaseException) -> bool:
-    return isinstance(error, torch._dynamo.exc.UserError)

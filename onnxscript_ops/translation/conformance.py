@@ -1,7 +1,14 @@
-"""Holds each result against PyTorch's fake tensor, and learns which dynamic sizes are equal."""
+"""Holds each result against PyTorch's fake tensor.
+
+The dynamic sizes of a fake tensor hold only under what its kernel has assumed: that two sizes which
+broadcast are equal, say. So after our own capture we keep to our own sizes. Any other program was
+shaped by PyTorch's, and then we take them on.
+"""
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import onnx_ir as ir
@@ -10,7 +17,8 @@ import torch
 from onnxscript_ops.errors import Refusal
 from onnxscript_ops.graph import Complex, Dim, Size, Tensor, constant, convert, item
 from onnxscript_ops.graph.context import current
-from onnxscript_ops.torch_adapter import SYMBOLS, expression
+from onnxscript_ops.graph.size import Read, only_atom
+from onnxscript_ops.torch_adapter import SYMBOLS, expression, symbols
 
 SYMBOL_DTYPES = {
     torch.SymInt: torch.int64,
@@ -33,10 +41,13 @@ def conform(value: Any, fake: Any, *, cast: bool = False) -> Any:
     if isinstance(fake, torch.Tensor):
         return _conform_tensor(value, fake, cast)
     if isinstance(fake, torch.SymInt) and isinstance(value, Tensor | Size):
-        size = _known(fake)
-        return _learn(fake, item(value)) if size is None else size
+        if (size := _known(fake) if _trusts_sizes() else None) is not None:
+            return size
+        return _learn(fake, item(value, is_count=symbols.is_non_negative(fake)))
     if isinstance(fake, SYMBOLS) and isinstance(value, Tensor | Size):
         return convert(value, SYMBOL_DTYPES[type(fake)]).weakened()
+    if isinstance(value, Tensor | Size) and not _trusts_sizes():
+        return item(value) if type(fake) is int else value
     return fake if isinstance(value, Tensor | Size) else value
 
 
@@ -53,7 +64,7 @@ def _conform_tensor(value: Any, fake: torch.Tensor, cast: bool) -> Any:
         )
     parts = (value.real, value.imag) if isinstance(value, Complex) else (value,)
     try:
-        parts[0].refine([_known(size) for size in fake.shape])
+        parts[0].refine(_to_take_on(parts[0], fake))
         shape = [_learn(*sizes) for sizes in zip(fake.shape, parts[0].shape)]
         for part in parts:
             part.refine(shape)
@@ -63,12 +74,55 @@ def _conform_tensor(value: Any, fake: torch.Tensor, cast: bool) -> Any:
     return value
 
 
+def keep_to_our_sizes() -> None:
+    current().memo[_trusts_sizes] = False
+
+
+def _trusts_sizes() -> bool:
+    return current().memo.get(_trusts_sizes, True)
+
+
+@contextlib.contextmanager
+def doubting_constant_sizes(is_doubted: bool) -> Iterator[None]:
+    """For a call whose kernel has guessed, or whose arguments' constant sizes are in doubt."""
+    memo = current().memo
+    was_doubted, memo[_to_take_on] = memo.get(_to_take_on), is_doubted or memo.get(_to_take_on)
+    try:
+        yield
+    finally:
+        memo[_to_take_on] = was_doubted
+
+
+def unproven_sizes(value: Any, fake: Any) -> dict[int, int]:
+    """The axes that PyTorch takes to be constant and we do not, each with that size."""
+    if not isinstance(value, Tensor | Complex) or not isinstance(fake, torch.Tensor):
+        return {}
+    sizes = enumerate(zip(value.shape, fake.shape))
+    believed = {axis: expression(size) for axis, (ours, size) in sizes if isinstance(ours, Size)}
+    return {axis: size for axis, size in believed.items() if isinstance(size, int)}
+
+
+def _to_take_on(x: Tensor, fake: torch.Tensor) -> list[Dim | None]:
+    if _trusts_sizes():
+        return [_known(size) for size in fake.shape]
+    is_doubted = current().memo.get(_to_take_on)
+    taken: list[Dim | None] = []
+    for ours, size in zip(x.shape if x.has_shape else [None] * fake.ndim, fake.shape, strict=True):
+        atom = None if ours is None else only_atom(ours)
+        is_unknown = ours is None or (isinstance(atom, Read) and atom.source is x)
+        is_kept = isinstance(ours, int) or (is_unknown and not is_doubted)
+        taken.append(_constant(size) if is_kept else None)
+    return taken
+
+
 def _known(size: Any) -> Dim | None:
     formula = expression(size)
     return formula if isinstance(formula, int) else current().memo.get(formula)
 
 
 def _learn(size: Any, ours: Dim) -> Dim:
+    if not _trusts_sizes():
+        return ours
     formula = expression(size)
     return formula if isinstance(formula, int) else current().memo.setdefault(formula, ours)
 
@@ -79,7 +133,8 @@ def arriving(node_value: ir.Value, fake: Any) -> Any:
     if not isinstance(fake, torch.Tensor):
         dtype = SYMBOL_DTYPES[type(fake)]
         return conform(builder.wrap(node_value, dtype, ()), fake)
-    shape = [_known(size) for size in fake.shape] + [2] * fake.is_complex()
+    shape = [_known(size) if _trusts_sizes() else _constant(size) for size in fake.shape]
+    shape += [2] * fake.is_complex()
     tensor = builder.wrap(node_value, fake.dtype.to_real(), shape)
     tensor.refine(
         [*(_learn(*sizes) for sizes in zip(fake.shape, tensor.shape)), *shape[fake.ndim :]]
@@ -87,15 +142,19 @@ def arriving(node_value: ir.Value, fake: Any) -> Any:
     return Complex.unpack(tensor) if fake.is_complex() else tensor
 
 
+def _constant(size: Any) -> int | None:
+    return formula if isinstance(formula := expression(size), int) else None
+
+
 def leaving(value: Any) -> Tensor:
     """A value as one ONNX tensor."""
     return value.pack() if isinstance(value, Complex) else constant(value)
 
 
-def stand_in(fake: Any) -> Any:
+def placeholder(fake: Any) -> Any:
     """A value of the right kind in the place of one that was refused, so that the walk goes on."""
     if isinstance(fake, list | tuple):
-        return [stand_in(element) for element in fake]
+        return [placeholder(element) for element in fake]
     try:
         return arriving(ir.Value(), fake) if isinstance(fake, (torch.Tensor, *SYMBOLS)) else fake
     except Refusal:

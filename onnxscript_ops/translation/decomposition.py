@@ -9,9 +9,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from onnxscript_ops import torch_adapter
+from onnxscript_ops.capture import control_flow
 from onnxscript_ops.errors import Refusal
 from onnxscript_ops.registry.calls import leaves, map_leaves
-from onnxscript_ops.translation.conformance import conform
+from onnxscript_ops.torch_adapter import recording, sizes
+from onnxscript_ops.translation import assumptions
+from onnxscript_ops.translation.conformance import conform, unproven_sizes
 from onnxscript_ops.translation.slots import Slot, fakes, values
 
 if TYPE_CHECKING:
@@ -48,29 +51,29 @@ def decompose(
         positional, named = map_leaves(
             lambda x: fed.get(x, x.fake) if isinstance(x, Slot) else x, (args, kwargs)
         )
-        result = function(*positional, **named)
+        result = control_flow.forked(site, lambda: function(*positional, **named))
         declined = result is NotImplemented
         return [] if declined else [map_leaves(lambda x: x, result)]
 
-    before = len(torch_adapter.assumptions(translator.fake_mode))
+    conversion, site = control_flow.Conversion(rewrites=False), control_flow.Site(str(op), 0)
     autocast = (
         torch.autocast(*translator.autocast) if translator.autocast else contextlib.nullcontext()
     )
     try:
         with torch_adapter.faking(translator.fake_mode), autocast:
-            # Two slots may hold one fake tensor, and the tracer tells inputs apart by identity.
-            inputs = [x.detach() if isinstance(x, torch.Tensor) else x for x in fakes(slots)]
-            module = torch_adapter.trace(call, inputs)
-    except Exception as error:
+            inputs = [sizes.twin(x.fake, unproven_sizes(x.read(), x.fake)) for x in slots]
+            with conversion.attempt(learns=False) as this, recording.recording(this):
+                this.ledger.watches_cpp = True
+                module = torch_adapter.trace(call, inputs)
+    except (Exception, recording.Unconvertible) as error:
         summary = str(error).strip().split("\n")[0]
         raise Refusal("", f"PyTorch's decomposition of it fails: {summary}") from error
-    for assumption in torch_adapter.assumptions(translator.fake_mode)[before:]:
-        if assumption.is_Equality:
-            raise Refusal(
-                "",
-                f"PyTorch's decomposition of it holds only if {assumption}",
-                "make that axis static in dynamic_shapes",
-            )
+    if conversion.fixes_a_size:
+        raise Refusal(
+            "",
+            "PyTorch's decomposition of it holds for one size of a dynamic axis",
+            "make that axis static in dynamic_shapes",
+        )
     if declined:
         return NotImplemented
     translator.decomposing.append(op)

@@ -6,10 +6,19 @@ base are derived again when they are next read.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import contextvars
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from onnxscript_ops.registry.calls import map_leaves
+
+_serial = itertools.count()
+#: Inside a subgraph: what each slot held before it.
+_journal: contextvars.ContextVar[dict[Slot, tuple[Any, int, Any]] | None] = contextvars.ContextVar(
+    "journal", default=None
+)
 
 
 class View(NamedTuple):
@@ -18,30 +27,71 @@ class View(NamedTuple):
     derive: Callable[[], Any]
     #: The base's value, after the given value is written to the view.
     absorb: Callable[[Any], Any]
+    #: Whether two of its elements may be one in memory.
+    overlaps: bool = False
 
 
 class Slot:
     """A graph value, beside the fake tensor or symbol by which PyTorch knows it."""
 
-    __slots__ = ("_value", "fake", "root", "version", "view")
+    __slots__ = ("_value", "call", "fake", "root", "serial", "token", "version", "view")
 
     def __init__(self, value: Any, fake: Any, view: View | None = None) -> None:
         self._value, self.fake, self.view = value, fake, view
         self.root: Slot = self if view is None else view.base.root
         #: On a root, the number of writes. On a view, that number when its value was derived.
         self.version: int = 0 if view is None else self.root.version
+        self.serial = next(_serial)
+        #: For messages: its name, or the operator and the arguments that gave it.
+        self.call: Any = None
+        #: That of the last check which its value is computed after.
+        self.token: Any = None
 
     def read(self) -> Any:
-        if self.view is not None and self.version != self.root.version:
-            self._value, self.version = self.view.derive(), self.root.version
+        stale, slot = [], self
+        while slot.view is not None and slot.version != slot.root.version:
+            stale.append(slot)
+            slot = slot.view.base
+        for slot in reversed(stale):
+            slot.hold(slot.view.derive(), slot.root.version)  # type: ignore[union-attr]
         return self._value
 
     def write(self, value: Any) -> None:
-        if self.view is None:
-            self.version += 1
-        else:
-            self.view.base.write(self.view.absorb(value))
-        self._value, self.version = value, self.root.version
+        self.read()
+        slot, written = self, []
+        while slot.view is not None:
+            # A write changes other elements of a view that overlaps itself, and of its views.
+            written.append((slot, value))
+            if slot.view.overlaps:
+                written.clear()
+            slot, value = slot.view.base, slot.view.absorb(value)
+        slot.hold(value, slot.version + 1)
+        for view, value in written:
+            view.hold(value, slot.version)
+
+    def hold(self, value: Any, version: int, token: Any = None) -> None:
+        if (journal := _journal.get()) is not None:
+            journal.setdefault(self, (self._value, self.version, self.token))
+        self._value, self.version, self.token = value, version, token
+
+
+@contextlib.contextmanager
+def subgraph_scope() -> Iterator[Callable[[], list[Slot]]]:
+    """Slots are left as they were. Yields what lists the earlier roots that have been written."""
+    journal: dict[Slot, tuple[Any, int, Any]] = {}
+    first, entered = next(_serial), _journal.set(journal)
+
+    def written() -> list[Slot]:
+        earlier = (slot for slot in journal if slot.view is None and slot.serial < first)
+        return [slot for slot in earlier if slot.version != journal[slot][1]]
+
+    try:
+        yield written
+    finally:
+        _journal.reset(entered)
+        for slot, held in journal.items():
+            if slot.serial < first:
+                slot._value, slot.version, slot.token = held
 
 
 def paired(value: Any, fake: Any) -> Any:

@@ -14,8 +14,23 @@ from onnxscript_ops.graph import constant, convert
 from onnxscript_ops.graph.builder import Builder
 from onnxscript_ops.registry import aten, calls
 from onnxscript_ops.registry.declarations import lookup
-from onnxscript_ops.translation import custom, foreach, higher_order, mutation, user_writes
-from onnxscript_ops.translation.conformance import conform, stand_in
+from onnxscript_ops.torch_adapter.pieces import is_only_indexed
+from onnxscript_ops.torch_adapter.recording import GUESSED
+from onnxscript_ops.translation import (
+    aliasing,
+    assumptions,
+    custom,
+    foreach,
+    higher_order,
+    mutation,
+    user_writes,
+)
+from onnxscript_ops.translation.conformance import (
+    conform,
+    doubting_constant_sizes,
+    placeholder,
+    unproven_sizes,
+)
 from onnxscript_ops.translation.constant_calls import fold
 from onnxscript_ops.translation.decomposition import decompose
 from onnxscript_ops.translation.slots import Slot, fakes, paired, values
@@ -42,34 +57,80 @@ class Translator:
         #: Told the name and the slots of each node that runs exactly once.
         self.observe: Callable[[str, Any], None] = lambda name, slots: None
         self._observed = True
+        #: The node that is being translated.
+        self.node: torch.fx.Node | None = None
+        self.has_writes = False
+        #: For each body of a branch or a loop, what an earlier pass over it has found.
+        self.findings: dict[Any, Any] = {}
 
     def walk(
-        self, module: torch.fx.GraphModule, inputs: Sequence[Any], *, inline: bool = False
+        self,
+        module: torch.fx.GraphModule,
+        inputs: Sequence[Any],
+        *,
+        inline: bool = False,
+        wanted: Sequence[int] | None = None,
     ) -> Any:
         """Translate a graph, given the slots of its placeholders. Returns those of its outputs.
 
         The nodes of an `inline` graph are named in the metadata; others go by the call around them.
+        `wanted` picks outputs by position.
         """
         graph, enclosing, was_observed = module.graph, self.builder.origin, self._observed
         slots = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
+        outputs: Any = graph.output_node().args[0]
+        outputs = outputs if wanted is None else [outputs[position] for position in wanted]
         self._observed = was_observed and inline
         try:
-            for node in needed(graph):
+            for node in slots:
+                assumptions.fix_sizes_read(node, slots[node])
+            for node in needed(graph, outputs):
                 args, kwargs = arguments_of(node, slots)
                 if node.op == "get_attr":
                     slots[node] = self._attribute(operator.attrgetter(str(node.target))(module))
-                elif node.target is operator.getitem and isinstance(args[0], list | tuple):
-                    slots[node] = args[0][args[1]]
-                elif self.decomposing:
-                    slots[node] = self.call(node.target, args, kwargs, node.meta.get("val"))
-                else:
+                    continue
+                if not self.decomposing:
                     self.builder.origin = origin.describe(node, enclosing, self._observed)
-                    slots[node] = self.attempt(node.target, args, kwargs, node.meta.get("val"))
-                    if self._observed:
-                        self.observe(self.builder.origin["fx_node"], slots[node])
+                if node.target is operator.getitem and isinstance(args[0], list | tuple):
+                    slots[node] = args[0][args[1]]
+                else:
+                    slots[node] = self._translate(node, args, kwargs)
+                assumptions.fix_sizes_read(node, slots[node])
         finally:
             self.builder.origin, self._observed = enclosing, was_observed
-        return torch.fx.map_arg(graph.output_node().args[0], slots.__getitem__)
+        return torch.fx.map_arg(outputs, slots.__getitem__)
+
+    def _translate(self, node: torch.fx.Node, args: Any, kwargs: Any) -> Any:
+        op, fake, self.node = node.target, node.meta.get("val"), node
+        if op in assumptions.ASSERTIONS:
+            return assumptions.check_assertion(*args, **kwargs)
+        if op in assumptions.SQUEEZES:
+            assumptions.check_rank(node, *args, **kwargs)
+        given = [x for x in calls.leaves((args, kwargs)) if isinstance(x, Slot)]
+        token = assumptions.order_after_checks(op, given)
+        unproven = [x for x in given if unproven_sizes(x.read(), x.fake)]
+        with doubting_constant_sizes(bool(unproven) or GUESSED in node.meta):
+            run = self.call if self.decomposing else self.attempt
+            result = self._unless_sizes_are_needed(op, args, kwargs, fake, unproven)
+            result = run(op, args, kwargs, fake) if result is NotImplemented else result
+        for slot in calls.leaves(result):
+            if isinstance(slot, Slot) and slot.call is None:
+                slot.call, slot.token = (op, args), token
+        if self._observed and not self.decomposing:
+            self.observe(self.builder.origin["fx_node"], result)
+        return result
+
+    def _unless_sizes_are_needed(
+        self, op: Any, args: Any, kwargs: Any, fake: Any, unproven: list[Slot]
+    ) -> Any:
+        """If a call is refused, PyTorch's constant sizes are taken on, under a check."""
+        if unproven and not isinstance(op, torch_adapter.HigherOrderOperator):
+            try:
+                return self.call(op, args, kwargs, fake)
+            except Exception:
+                for slot in unproven:
+                    assumptions.fix_sizes(slot, unproven_sizes(slot.read(), slot.fake))
+        return NotImplemented
 
     def _attribute(self, held: Any) -> Any:
         if not isinstance(held, torch.Tensor):
@@ -91,7 +152,7 @@ class Translator:
                 way_out = getattr(error, "way_out", WRITE_A_TRANSLATION)
                 source = self.builder.origin.get("source", origin.UNKNOWN_SOURCE)
                 self.refused[name, reason] = Unsupported(name, reason, way_out, source)
-        return paired(stand_in(fake), fake)
+        return paired(placeholder(fake), fake)
 
     def call(self, op: Any, args: Any, kwargs: Any, fake: Any) -> Any:
         """The slots for a call's results."""
@@ -109,7 +170,7 @@ class Translator:
         if op is aten.as_strided.default:
             args, kwargs = _on_whole_storage(args, kwargs), {}
         result = self.compute(op, args, kwargs, fake)
-        return mutation.with_aliases(self, op, args, kwargs, result, fake)
+        return aliasing.with_aliases(self, op, args, kwargs, result, fake)
 
     def fake_result(self, op: Any, args: Any, kwargs: Any) -> Any:
         with torch_adapter.faking(self.fake_mode):
@@ -137,6 +198,7 @@ class Translator:
         if translation := lookup(op, is_complex):
             slots = calls.by_name(op, args, kwargs)
             this = calls.Call(op, fakes(slots), fake)
+            this.pieces_are_uncounted = self.node is not None and is_only_indexed(self.node)
             result = calls.run(translation, this, calls.by_name(op, positional, named))
             if result is not NotImplemented:
                 result = conform(result, fake, cast=translation.compute is not None)
@@ -165,11 +227,13 @@ def arguments_of(node: torch.fx.Node, slots: dict[torch.fx.Node, Any]) -> tuple[
     return torch.fx.map_arg((node.args, node.kwargs), slots.__getitem__)
 
 
-def needed(graph: torch.fx.Graph) -> list[torch.fx.Node]:
-    """The calls and attributes that an output or a write depends on, in order."""
-    live = {graph.output_node()}
+def needed(graph: torch.fx.Graph, outputs: Any = None) -> list[torch.fx.Node]:
+    """The calls and attributes that an output, a write or a check depends on, in order."""
+    live = {graph.output_node()} if outputs is None else set(calls.leaves(outputs))
     for node in reversed(graph.nodes):
-        if node in live or mutation.may_write(node.target):
+        is_checked = outputs is not None and node.target in assumptions.ASSERTIONS
+        is_checked |= outputs is not None and assumptions.may_be_misread(node)
+        if node in live or is_checked or mutation.may_write(node.target):
             live.update((node, *node.all_input_nodes))
     return [n for n in graph.nodes if n in live and n.op in ("call_function", "get_attr")]
 

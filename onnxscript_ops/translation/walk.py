@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -13,11 +15,14 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from onnxscript_ops import torch_adapter
 from onnxscript_ops.errors import ExportError, Refusal
-from onnxscript_ops.graph import Complex, Tensor, constant, op
+from onnxscript_ops.graph import Complex, Dim, Size, Tensor, checks, constant, op
 from onnxscript_ops.graph.builder import Builder
+from onnxscript_ops.registry import aten
 from onnxscript_ops.registry.calls import leaves
-from onnxscript_ops.translation import mutation
-from onnxscript_ops.translation.conformance import arriving, leaving
+from onnxscript_ops.torch_adapter import symbols
+from onnxscript_ops.torch_adapter.tracing import SELF_CONTAINED
+from onnxscript_ops.translation import assumptions, mutation
+from onnxscript_ops.translation.conformance import arriving, keep_to_our_sizes, leaving
 from onnxscript_ops.translation.slots import Slot, values
 from onnxscript_ops.translation.translator import Translator
 
@@ -36,12 +41,14 @@ def translate(
     table: Mapping[Any, Callable[..., Any]] | None = None,
     *,
     just_captured: bool = False,
+    checked: bool = True,
     on_node: Callable[[], Any] = lambda: None,
 ) -> Translated:
     translator = Translator(builder, torch_adapter.fake_mode_of(program.graph), table)
-    translator.aliases_unknown = not just_captured and any(
-        mutation.may_write(node.target) for node in program.graph.nodes
-    )
+    written_storages = _written_storages(program.graph_module)
+    translator.has_writes = bool(written_storages)
+    translator.aliases_unknown = not just_captured and translator.has_writes
+    guards = program.graph_module.meta.get(SELF_CONTAINED)
 
     def observe(name: str, slots: Any) -> None:
         _mark_results(name, slots)
@@ -50,10 +57,26 @@ def translate(
     translator.observe = observe
     with builder.recording():
         builder.origin = {"aten_op": "input", "module": "", "source": "", "fx_node": ""}
+        if not checked:
+            checks.switch_off()
+        if guards is not None:
+            keep_to_our_sizes()
+        elif (env := translator.fake_mode.shape_env) is not None:
+            guards = list(symbols.guards(env, of_kernels=just_captured))
         inputs, slots = _inputs(program, builder)
+        if translator.has_writes:
+            _tie_views(translator, program, slots, written_storages)
+        try:
+            assumptions.check_formulas(guards or (), _input_sizes(slots.values()))
+        except Refusal as refusal:
+            raise ExportError(
+                f"The program cannot be exported: {refusal}; {refusal.way_out}."
+            ) from None
         results = translator.walk(program.graph_module, list(slots.values()), inline=True)
         raise_refusals(translator)
-        written = [name for name, slot in slots.items() if isinstance(slot, Slot) and slot.version]
+        written = [
+            name for name, slot in slots.items() if isinstance(slot, Slot) and slot.root.version
+        ]
         named = []
         for spec, result in zip(program.graph_signature.output_specs, results, strict=True):
             if spec.kind != OutputKind.USER_OUTPUT:
@@ -81,6 +104,7 @@ def _inputs(
     slots: dict[str, Any] = {}
     stored = {**program.state_dict, **program.constants}
     tied: dict[Any, Slot] = {}
+    declared: dict[Any, Dim] = {}
     placeholders = program.graph.find_nodes(op="placeholder")
     for spec, node in zip(program.graph_signature.input_specs, placeholders, strict=True):
         fake, name = node.meta.get("val"), spec.target or node.name
@@ -91,7 +115,7 @@ def _inputs(
             )
         try:
             if spec.kind == InputKind.USER_INPUT:
-                slots[name] = _user_input(node.name, fake, inputs, builder)
+                slots[name] = _user_input(node.name, fake, inputs, declared)
             elif isinstance(contents := stored.get(spec.target or ""), torch.Tensor):
                 key = _identity(contents)
                 if key not in tied:
@@ -99,6 +123,8 @@ def _inputs(
                 slots[name] = Slot(tied[key].read(), fake)
             else:
                 slots[name] = None  # an effect token, or an object that no tensor operator takes
+                continue
+            slots[name].call = name
         except Refusal as refusal:
             raise ExportError(
                 f"`{name}` cannot be exported: {refusal}; {refusal.way_out}."
@@ -119,11 +145,80 @@ def _identity(contents: torch.Tensor) -> Any:
     )
 
 
-def _user_input(name: str, fake: Any, inputs: list[ir.Value], builder: Builder) -> Any:
-    if isinstance(fake, (torch.Tensor, *torch_adapter.SYMBOLS)):
-        inputs.append(ir.Value(name=name))
-        return Slot(arriving(inputs[-1], fake), fake)
-    return Slot(fake, fake)
+def _user_input(name: str, fake: Any, inputs: list[ir.Value], declared: dict[Any, Dim]) -> Any:
+    """`declared` holds the size of each Dim so far."""
+    if not isinstance(fake, (torch.Tensor, *torch_adapter.SYMBOLS)):
+        return Slot(fake, fake)
+    inputs.append(ir.Value(name=name))
+    value = arriving(inputs[-1], fake)
+    if isinstance(value, Tensor) and isinstance(fake, torch.Tensor):
+        value.refine(
+            [
+                declared.setdefault(symbols.axis_identity(size), ours)
+                if isinstance(ours, Size)
+                else ours
+                for size, ours in zip(fake.shape, value.shape)
+            ]
+        )
+    return Slot(value, fake)
+
+
+def _input_sizes(slots: Iterable[Any]) -> dict[Any, Dim]:
+    """Our size for each of PyTorch's symbols."""
+    sizes = {}
+    for slot in (slot for slot in slots if slot is not None):
+        is_tensor = isinstance(slot.fake, torch.Tensor)
+        for size, ours in (
+            zip(slot.fake.shape, slot.read().shape) if is_tensor else [(slot.fake, slot.read())]
+        ):
+            if isinstance(size, torch.SymInt):
+                sizes[size.node._expr] = ours
+    return sizes
+
+
+def _written_storages(module: torch.fx.GraphModule) -> set[int]:
+    graphs = (part.graph for part in module.modules() if isinstance(part, torch.fx.GraphModule))
+    calls = (node for graph in graphs for node in graph.nodes if mutation.may_write(node.target))
+    written = (x for n in calls for x in torch_adapter.written_tensors(n.target, n.args, n.kwargs))
+    return {torch_adapter.storage_of(x.meta["val"]) for x in written}
+
+
+def _tie_views(
+    translator: Translator, program: Any, slots: dict[str, Any], written: set[int]
+) -> None:
+    """Where weights or buffers share memory that is written to, make them views of the largest."""
+    stored, groups = {**program.state_dict, **program.constants}, collections.defaultdict(list)
+    for name, slot in slots.items():
+        if slot is not None and isinstance(contents := stored.get(name), torch.Tensor):
+            groups[torch_adapter.storage_of(contents)].append(name)
+    for names in (names for names in groups.values() if len(names) > 1):
+        if not any(torch_adapter.storage_of(slots[name].fake) in written for name in names):
+            continue
+        spans = {name: _span(stored[name]) for name in names}
+        whole = max(names, key=lambda name: (len(spans[name]), stored[name].is_contiguous()))
+        for name in (name for name in names if name != whole):
+            x, base = stored[name], slots[whole]
+            if _identity(x) == _identity(stored[whole]):
+                slots[name] = base
+            elif spans[whole].start <= spans[name].start and spans[name].stop <= spans[whole].stop:
+                arguments = [base, list(x.shape), list(x.stride()), x.storage_offset()]
+                fake = translator.fake_result(aten.as_strided.default, arguments, {})
+                slots[name] = translator.attempt(aten.as_strided.default, arguments, {}, fake)
+        apart = sorted(
+            (n for n in names if slots[n].root is slots[n]), key=lambda n: spans[n].start
+        )
+        for first, second in itertools.pairwise(apart):
+            if spans[first].stop > spans[second].start and slots[first] is not slots[second]:
+                raise ExportError(
+                    f"`{first}` and `{second}` may overlap in memory, and the model writes to it: "
+                    "register the tensor that they are views of as a buffer, or clone them."
+                )
+
+
+def _span(x: torch.Tensor) -> range:
+    """The places in its storage from a tensor's first element to its last."""
+    reach = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
+    return range(x.storage_offset(), x.storage_offset() + (reach + 1 if x.numel() else 0))
 
 
 def _stored(builder: Builder, contents: torch.Tensor, name: str, kind: InputKind) -> Any:
@@ -161,12 +256,13 @@ def assemble(
 ) -> ir.Model:
     """The model that holds what was recorded, with the given slots as outputs."""
     outputs: list[ir.Value] = []
-    for name, slot in named:
-        for tensor in map(leaving, leaves(values(slot))):
-            if tensor.ir.producer() is None or tensor.ir in outputs:
-                tensor = op.Identity(tensor)
-            tensor.ir.name = name
-            outputs.append(tensor.ir)
+    names = [name for name, slot in named for _ in leaves(values(slot))]
+    results = [leaving(x) for _, slot in named for x in leaves(values(slot))]
+    for name, tensor in zip(names, checks.depending_on_checks(results)):
+        if tensor.ir.producer() is None or tensor.ir in outputs:
+            tensor = op.Identity(tensor)
+        tensor.ir.name = name
+        outputs.append(tensor.ir)
     for tensor in builder.tensors.values():
         tensor.annotate()
     opsets = {"": builder.opset, **builder.domains}

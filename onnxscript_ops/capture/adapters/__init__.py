@@ -11,6 +11,7 @@ from onnxscript_ops.capture.adapters import (
     arrays,
     derivatives,
     flex,
+    interpolation,
     objects,
     packed,
     recapture,
@@ -26,7 +27,7 @@ from onnxscript_ops.torch_adapter.jagged import jagged_tensors
 def adapted(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
     """Each adapter waits at the calls that it serves, and costs other models nothing."""
     with contextlib.ExitStack() as stack:
-        for adapter in (arrays, derivatives, flex, packed, sparse, symbolic):
+        for adapter in (arrays, derivatives, flex, interpolation, packed, sparse, symbolic):
             stack.enter_context(adapter.adapting())
         stack.enter_context(interception.data_attribute())
         stack.enter_context(jagged_tensors(lambda: recapture.need(derivatives.whole_forward)))

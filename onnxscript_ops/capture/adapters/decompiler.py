@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from onnxscript_ops.capture.control_flow import sources
 from onnxscript_ops.capture.adapters import script_builtins
 from onnxscript_ops.torch_adapter import interception, torchscript
 
@@ -38,7 +39,7 @@ def as_python(compiled: Any) -> Callable[..., Any]:
     file = f"<TorchScript {name} {hashlib.sha256(source.encode()).hexdigest()[:8]}>"
     linecache.cache[file] = len(source), None, writer.lines, file
     exec(compile(source, file, "exec"), writer.scope)
-    return writer.scope[name]
+    return sources.as_rewritten(writer.scope[name])
 
 
 def _identifier(name: str) -> str:

@@ -1,0 +1,69 @@
+"""Captures a model again and again, until each of its decisions is in the graph or is checked."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from torch.export import ExportedProgram
+
+from onnxscript_ops.capture import control_flow
+from onnxscript_ops.capture.control_flow import Conversion, Restart, bytecode
+from onnxscript_ops.capture.heap import Heap
+from onnxscript_ops.torch_adapter import SYMBOLS, frames, tracing
+from onnxscript_ops.torch_adapter.recording import Unconvertible
+
+#: After a failure that names no site, the last ones used are given up: so many, and then all.
+_MOST_SUSPECTS = 6
+
+
+def until_settled(
+    trace: Callable[[], ExportedProgram], heap: Heap, conversion: Conversion
+) -> ExportedProgram:
+    """Raises what the first capture that could go no further has raised."""
+    first_error: Exception | None = None
+    suspects = 0
+    while True:
+        try:
+            with control_flow.converted(conversion), conversion.attempt() as recording:
+                with tracing.self_contained(recording):
+                    program = trace()
+            if not conversion.wants_more:
+                return program
+        except Restart:
+            pass
+        except Unconvertible as refusal:
+            if not conversion.wants_more:
+                conversion.abandon(refusal.site, refusal.reason)
+        except Exception as error:
+            if not conversion.wants_more and not _wants_frame_of(error, conversion):
+                first_error = first_error or error
+                if not conversion.used or isinstance(error, tracing.FixedAxis):
+                    raise error if isinstance(error, tracing.FixedAxis) else first_error  # noqa: B904
+                suspects += 1
+                summary = traceback.format_exception_only(error)[0].splitlines()[0][:200]
+                for site in conversion.used[-1 if suspects <= _MOST_SUSPECTS else 0 :]:
+                    conversion.abandon(site, f"the code after it then fails ({summary})")
+        heap.undo()
+
+
+def _wants_frame_of(error: Exception, conversion: Conversion) -> bool:
+    """A function may fail because a symbolic size is no `int`, which rewriting it mends."""
+    if isinstance(error, tracing.FixedAxis):
+        return False
+    step: Any = error.__traceback__
+    innermost = None
+    while step is not None:
+        innermost = step if frames.is_model_code(step.tb_frame.f_code.co_filename) else innermost
+        step = step.tb_next
+    if innermost is None or not ("Sym" in str(error) or _has_symbols(innermost.tb_frame.f_locals)):
+        return False
+    code = innermost.tb_frame.f_code
+    position = bytecode.position(code, innermost.tb_lasti)
+    return conversion.want(code.co_filename, position, decides="SymBool" in str(error))
+
+
+def _has_symbols(variables: dict[str, Any]) -> bool:
+    held = (x for v in variables.values() for x in (v if isinstance(v, list | tuple) else [v]))
+    return any(isinstance(x, SYMBOLS) for x in held)

@@ -1,0 +1,204 @@
+"""A Python branch on a size or on data, as a `torch.cond`."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from onnxscript_ops.capture.control_flow import bytecode, paths
+from onnxscript_ops.capture.control_flow.conversion import Undecided, current
+from onnxscript_ops.capture.control_flow.lists import DynamicList
+from onnxscript_ops.capture.control_flow.merging import Exit, Merger, Mismatch, filled
+from onnxscript_ops.capture.control_flow.paths import Path, State
+from onnxscript_ops.capture.heap import UNDEFINED
+from onnxscript_ops.torch_adapter import frames, is_fake, regions
+from onnxscript_ops.torch_adapter.recording import Unconvertible
+from onnxscript_ops.torch_adapter.regions import Region
+
+Block = Callable[[], Any]
+#: An expression with more hidden decisions than this has the others checked.
+_MOST_FORKS = 4
+
+
+def truth(value: Any) -> Any:
+    """`bool(value)`, or a SymBool if it is open."""
+    if isinstance(value, DynamicList):
+        value = value.length
+    if isinstance(value, torch.Tensor) and is_fake(value):
+        value = value.reshape(()).bool().item()
+    if isinstance(value, torch.SymInt | torch.SymFloat):
+        value = value != 0
+    if isinstance(value, torch.SymBool) and current().known(value) is None:
+        if current().recording.ledger.decision(value).is_open:
+            return value
+    return bool(value)
+
+
+def branch(site: Any, test: Any, then: Block, otherwise: Block) -> Any:
+    if isinstance(condition := truth(test), bool):
+        return then() if condition else otherwise()
+    conversion = current()
+    taken = conversion.recording.ledger.value_of(condition)
+    if site.raising is not None and (taken != site.raising or conversion.recording.open):
+        conversion.require(condition, not site.raising, site.file)
+        return otherwise() if site.raising else then()
+    state = State(site, then, otherwise)
+    if site in conversion.abandoned or state.reads_an_iterator or site.raising is not None:
+        site.give_up(conversion.abandoned.get(site, "it reads from an iterator"))
+        return then() if conversion.assume(condition) else otherwise()
+
+    def side(answer: bool) -> Path:
+        region = Region(conversion.recording, site, (condition, answer))
+        return state.run(region, then if answer else otherwise)
+
+    sides = side(True), side(False)
+    if errors := [path.error for path in sides if path.error is not None]:
+        return _without_failed_side(state, condition, sides, errors)
+    if steps := state.lists_to_prepare(*sides):
+        for path in reversed(sides):
+            path.region.discard()
+        for step in steps:
+            step()
+        return branch(site, condition, then, otherwise)
+    try:
+        return _merged(state, condition, sides)
+    except Mismatch as mismatch:
+        site.give_up(str(mismatch))
+    answer = conversion.recording.ledger.example_of(condition)
+    return _only(state, sides, answer, lambda: conversion.assume(condition, answer))
+
+
+def _only(state: State, sides: Sequence[Path], answer: bool, check: Block) -> Any:
+    """Keep one side in line, behind a check."""
+    kept, dropped = sides if answer else reversed(sides)
+    dropped.region.discard()
+    with kept.region.before():
+        check()
+    kept.region.keep()
+    state.heap.write(kept.changes)
+    return kept.result
+
+
+def _without_failed_side(state: State, condition: Any, sides: Any, errors: list[Exception]) -> Any:
+    conversion, answer = current(), sides[0].error is None
+    *_, last = _tracebacks(errors[0])
+    file = last.tb_frame.f_code.co_filename
+    is_meant = bytecode.is_raise(last) and frames.is_model_code(file)
+    is_meant |= not conversion.rewrites  # a decomposition raises where its operator does
+    ledger = conversion.recording.ledger
+    taken = ledger.value_of(condition) if is_meant else ledger.example_of(condition)
+    if len(errors) == 2 or (taken == (not answer) and not conversion.recording.open):
+        for path in reversed(sides):
+            path.region.discard()
+        raise errors[-1 if taken is False else 0]
+    if is_meant:
+        return _only(state, sides, answer, lambda: conversion.require(condition, answer, file))
+    summary = traceback.format_exception_only(errors[0])[0].splitlines()[0]
+    state.site.give_up(f"its other side cannot be captured ({summary[:200]})")
+    return _only(state, sides, answer, lambda: conversion.assume(condition, answer))
+
+
+def _tracebacks(error: BaseException) -> list[Any]:
+    found = [error.__traceback__]
+    while found[-1] is not None and found[-1].tb_next is not None:
+        found.append(found[-1].tb_next)
+    return found
+
+
+def _merged(state: State, condition: torch.SymBool, sides: Sequence[Path]) -> Any:
+    this, site = current().recording, state.site
+    merger = Merger(state.heap, lambda x: any(p.region.owns(x) for p in sides), shares=True)
+    results = [path.result for path in sides]
+    if any(isinstance(result, Exit) for result in results):
+        results = [result or Exit() for result in results]
+    places = state.places(*sides)
+    merged = [merger.merge(*(state.after(path, place) for path in sides)) for place in places]
+    merged.append(merger.merge(*results))
+
+    flags = [x for x in merger.found if _are_flags_from_outside((x.first, x.second), sides)]
+    others = [x for x in merger.found if x not in flags]
+    pairs = [(x.first, x.second) for x in others]
+    tensors, given = [], []
+    for index, path in enumerate(sides):
+        with path.region:
+            tensors.append([paths.as_tensor(pair[index], pair[1 - index]) for pair in pairs])
+            given.append((path.region, [regions.node_of(x.contiguous()) for x in tensors[-1]]))
+    taken = this.ledger.value_of(condition)
+    outputs = [_either(a, b, taken, pair) for a, b, pair in zip(*tensors, pairs)]
+    regions.cond(condition, given, outputs)
+    values = {x: _choice(condition, x.first, x.second) for x in flags}
+    for varying, output, pair, *sources in zip(others, outputs, pairs, *tensors):
+        this.may_share(site, [output, *sources])
+        values[varying] = output if varying.is_tensor else _number(site, output, pair, taken)
+    *written, result = filled(merged, values, state.untouched())
+    state.heap.write(dict(zip(places, written)))
+    current().used.append(site)
+    return result
+
+
+def _are_flags_from_outside(pair: tuple[Any, Any], sides: Sequence[Path]) -> bool:
+    return all(
+        isinstance(x, bool | torch.SymBool) and not path.region.owns(x)
+        for x, path in zip(pair, sides)
+    )
+
+
+def _choice(condition: Any, a: Any, b: Any) -> Any:
+    """`a if condition else b`, as a formula that PyTorch can reason about."""
+    if a is True or b is False:
+        other = b if a is True else a
+        if isinstance(other, bool):
+            return condition
+        return condition | other if a is True else condition & other
+    if isinstance(a, bool) or isinstance(b, bool):
+        return _choice(torch.sym_not(condition), b, a)
+    return (condition & a) | (torch.sym_not(condition) & b)
+
+
+def _either(a: torch.Tensor, b: torch.Tensor, taken: bool | None, pair: Any) -> torch.Tensor:
+    ledger, sizes = current().recording.ledger, {}
+    if pair[0] is UNDEFINED or pair[1] is UNDEFINED:  # the sizes of the zeros say nothing
+        a = b = b if pair[0] is UNDEFINED else a
+    with regions.untraced():
+        for axis, (m, n) in enumerate(zip(a.shape, b.shape)):
+            if not paths.are_equal(m, n):
+                sizes[axis] = None if taken is None else ledger.value_of(m if taken else n)
+    return regions.blank(b if b.requires_grad else a, sizes)
+
+
+def _number(site: Any, output: torch.Tensor, pair: tuple[Any, Any], taken: bool | None) -> Any:
+    this, chosen = current().recording, UNDEFINED if taken is None else pair[not taken]
+    number = regions.as_number(
+        this, output, None if chosen is UNDEFINED else this.ledger.value_of(chosen)
+    )
+    if isinstance(number, torch.SymFloat) and any(regions.kind_of(x) is int for x in pair):
+        this.maybe_integers[number.node.expr] = site
+    return number
+
+
+def forked(site: Any, expression: Block, depth: int = 0) -> Any:
+    """Trace an expression once for each answer to the conditions that it decides."""
+    conversion = current()
+    if depth == _MOST_FORKS or site in conversion.abandoned:
+        return expression()
+    state, region = State(site, expression), Region(conversion.recording, site)
+    conversion.forks += 1
+    try:
+        with region.in_line():
+            return expression()
+    except Undecided as undecided:
+        condition = undecided.condition
+    finally:
+        conversion.forks -= 1
+    state.heap.undo()
+    if region.owns(condition):
+        raise Unconvertible(site, "it decides on what it has computed itself")
+    region.discard()
+
+    def again() -> Any:
+        return forked(site, expression, depth + 1)
+
+    return branch(site, condition, again, again)

@@ -1,0 +1,174 @@
+"""Lists of tensors, and other sequences, whose length is known only when the graph runs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from onnxscript_ops.capture.control_flow.conversion import current
+from onnxscript_ops.capture.heap import UNDEFINED
+from onnxscript_ops.torch_adapter import regions, symbols
+from onnxscript_ops.torch_adapter.recording import Unconvertible
+
+_JOINS = (torch.cat, torch.concat, torch.concatenate)
+
+
+class Indexed(NamedTuple):
+    """A range, or what `enumerate`, `zip` or `reversed` makes of one or of a tensor."""
+
+    length: Any
+    item: Callable[[Any], Any]
+
+
+class DynamicRange:
+    """Where it is not the subject of a converted loop, its length is decided."""
+
+    def __init__(self, length: Any, item: Callable[[Any], Any]) -> None:
+        self.indexed = Indexed(length, item)
+
+    def __len__(self) -> int:
+        return int(self.indexed.length)
+
+    def __getitem__(self, index: Any) -> Any:
+        return list(self)[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.indexed.item, range(len(self)))
+
+
+def indexed(sequence: Any) -> Indexed | None:
+    """A sequence that can be read at a symbolic position."""
+    if isinstance(sequence, DynamicRange):
+        return sequence.indexed
+    if isinstance(sequence, DynamicList):
+        sequence = sequence.stacked()
+    if isinstance(sequence, torch.Tensor) and sequence.ndim:
+        return Indexed(sequence.shape[0], functools.partial(sequence.select, 0))
+    if isinstance(sequence, range):
+        return Indexed(len(sequence), lambda index: sequence.start + index * sequence.step)
+    return None
+
+
+def is_dynamic(sequence: Any) -> bool:
+    if isinstance(sequence, torch.Tensor):
+        return sequence.ndim > 0 and isinstance(sequence.shape[0], torch.SymInt)
+    return isinstance(sequence, DynamicRange | DynamicList)
+
+
+class _Items:
+    """PyTorch finds this in a DynamicList that it is given, and asks it what to do."""
+
+    def __init__(self, owner: DynamicList) -> None:
+        self.owner = owner
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        options = dict(zip(("tensors", "dim"), args), **(kwargs or {}))
+        dim = options.get("dim", options.get("axis", 0))
+        items = (
+            list(list.__iter__(options["tensors"])) if function in (torch.stack, *_JOINS) else []
+        )
+        if function is torch.stack:
+            parts = [x.owner.stacked() if isinstance(x, cls) else x[None] for x in items]
+            return torch.cat(parts).movedim(0, dim)
+        if function in _JOINS:
+            return torch.cat([x.owner.joined(dim) if isinstance(x, cls) else x for x in items], dim)
+        raise TypeError(f"{function.__name__} cannot take a list of a dynamic length")
+
+
+class DynamicList(list[Any]):
+    """The tensors are held stacked or, if their lengths along `axis` differ, joined along it."""
+
+    #: For `Heap`.
+    is_state = True
+
+    def __init__(self, site: Any, items: Iterable[Any] = ()) -> None:
+        super().__init__([_Items(self)])
+        self.site, self.axis, self.tensor = site, None, UNDEFINED
+        self.extend(items)
+
+    def emptied(self) -> DynamicList:
+        return DynamicList(self.site)
+
+    @property
+    def length(self) -> Any:
+        return 0 if self.tensor is UNDEFINED else self.stacked().shape[0]
+
+    def _refuse(self, *unused: Any) -> Any:
+        raise Unconvertible(self.site, "a list that it fills is used other than by stack or cat")
+
+    __setitem__ = __delitem__ = __contains__ = __eq__ = __mul__ = __reversed__ = _refuse  # type: ignore[assignment]
+    clear = copy = count = index = insert = pop = remove = reverse = sort = _refuse  # type: ignore[assignment]
+
+    def append(self, x: Any) -> None:
+        if not isinstance(x, torch.Tensor):
+            self._refuse()
+        if self.axis is None and (axes := varying_axes(x)):
+            self.join_along(axes[0])
+        piece = x[None] if self.axis is None else x
+        if self.tensor is UNDEFINED:
+            self.tensor = piece.clone()
+        elif self.tensor.dtype != x.dtype or self.tensor.ndim != piece.ndim:
+            self._refuse()
+        else:
+            axis = self.axis or 0
+            shape = [*piece.shape[:axis], self.tensor.shape[axis], *piece.shape[axis + 1 :]]
+            self.tensor = torch.cat([self.tensor.reshape(shape), piece], axis)  # it may be empty
+        current().recording.may_share(self.site, [x, self.tensor])
+
+    def extend(self, items: Iterable[Any]) -> None:
+        for x in items:
+            self.append(x)
+
+    def __iadd__(self, items: Iterable[Any]) -> DynamicList:  # type: ignore[misc]
+        self.extend(items)
+        return self
+
+    def join_along(self, axis: Any) -> None:
+        if self.tensor is not UNDEFINED:
+            self.tensor = self.joined(axis)
+        self.axis = axis
+
+    def stacked(self) -> torch.Tensor:
+        return self.tensor if self.axis is None and self.tensor is not UNDEFINED else self._refuse()
+
+    def joined(self, dim: int) -> torch.Tensor:
+        if self.axis is not None:
+            return self.tensor if dim % self.tensor.ndim == self.axis else self._refuse()
+        dim %= self.stacked().ndim - 1
+        return self.tensor.movedim(0, dim).flatten(dim, dim + 1)
+
+    def __len__(self) -> int:
+        return int(self.length)
+
+    def __bool__(self) -> bool:
+        return bool(self.length)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.stacked())
+
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, slice):
+            return self.stacked()[index]
+        backwards = index == slice(None, None, -1)
+        return rows_of(self.site, self.stacked().flip(0) if backwards else self.stacked()[index])
+
+
+def rows_of(site: Any, tensor: torch.Tensor) -> DynamicList:
+    rows = DynamicList(site)
+    rows.tensor = tensor
+    return rows
+
+
+def varying_axes(x: torch.Tensor) -> list[int]:
+    """The axes whose sizes may differ from one pass of the enclosing loops to the next."""
+    if not (loops := current().loops):
+        return []
+    with regions.untraced():
+        sizes = [(axis, n.node) for axis, n in enumerate(x.shape) if isinstance(n, torch.SymInt)]
+    return [axis for axis, n in sizes if symbols.underlying(n.shape_env, n.expr) - loops[-1][1]]

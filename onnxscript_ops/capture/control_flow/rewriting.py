@@ -1,0 +1,304 @@
+"""Rewrites one function, so that its branches and loops are calls of a Site's methods.
+
+    if test:                  def then(): nonlocal y; y = a
+        y = a         ->      def otherwise(): nonlocal y; y = b
+    else:                     site.branch(test, then, otherwise)
+        y = b
+
+A block that returns, breaks or continues gives an Exit instead. Every node keeps its position.
+"""
+
+from __future__ import annotations
+
+import ast
+import itertools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from onnxscript_ops.capture.control_flow import liveness
+from onnxscript_ops.capture.control_flow.liveness import within
+from onnxscript_ops.capture.heap import GENERATED
+
+Function = ast.FunctionDef | ast.Lambda
+_JUMPS = (ast.Break, ast.Continue)
+_BOUND_TO_A_FRAME = (ast.Yield, ast.YieldFrom, ast.Await, ast.NamedExpr)
+_ITEM = f"{GENERATED}item"
+
+
+def span(node: Any) -> tuple[int, int, int, int]:
+    return node.lineno, node.end_lineno, node.col_offset, node.end_col_offset
+
+
+def _exits(nodes: Sequence[ast.AST], in_loop: bool = False) -> bool:
+    """Whether control may leave the statements by `return`, `break` or `continue`."""
+    for node in nodes:
+        if isinstance(node, ast.Return) or (isinstance(node, _JUMPS) and not in_loop):
+            return True
+        if isinstance(node, ast.For | ast.While):
+            if _exits(node.body, in_loop=True) or _exits(node.orelse, in_loop):
+                return True
+        elif not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.expr):
+            if _exits(list(ast.iter_child_nodes(node)), in_loop):
+                return True
+    return False
+
+
+def _always_exits(block: Sequence[ast.stmt]) -> bool:
+    last = block[-1] if block else None
+    if isinstance(last, ast.If):
+        return _always_exits(last.body) and _always_exits(last.orelse)
+    return isinstance(last, (ast.Return, ast.Raise, *_JUMPS))
+
+
+def _only_raises(block: Sequence[ast.stmt]) -> bool:
+    return bool(block) and isinstance(block[-1], ast.Raise) and not _exits(block)
+
+
+def _keeps_its_statements(function: ast.FunctionDef) -> bool:
+    """Some code means another thing once it is in a function of its own."""
+    for node in within(function.body):
+        if isinstance(node, ast.Yield | ast.YieldFrom):
+            return True
+        if isinstance(node, ast.Name) and node.id in ("locals", "eval", "exec"):
+            return True
+        if isinstance(node, ast.Try) and _exits([node]) and (node.orelse or _exits(node.finalbody)):
+            return True
+    return False
+
+
+def _lambda(body: ast.expr, *parameters: str) -> ast.Lambda:
+    return ast.copy_location(ast.Lambda(_signature(*parameters), body), body)
+
+
+def _signature(*parameters: str) -> ast.arguments:
+    return ast.arguments([], [ast.arg(name) for name in parameters], None, [], [], None, [])
+
+
+def _load(name: str) -> ast.Name:
+    return ast.Name(name, ast.Load())
+
+
+class Rewriter(ast.NodeTransformer):
+    """`site(node, **facts)` gives the string that will be replaced by that node's Site."""
+
+    def __init__(
+        self,
+        function: Function,
+        site: Callable[..., str],
+        deciding: Collection[tuple[int, int, int, int]],
+    ) -> None:
+        self._function, self._site, self._deciding = function, site, deciding
+        self._serial = itertools.count()
+
+    def rewrite(self) -> None:
+        function = self._function
+        if isinstance(function, ast.Lambda):
+            function.body = self.visit(function.body)
+        elif _keeps_its_statements(function):
+            function.body = [self.visit(statement) for statement in function.body]
+        else:
+            self._rewrite_statements(function)
+
+    def _rewrite_statements(self, function: ast.FunctionDef) -> None:
+        body = function.body
+        declarations = [
+            node for node in within(body) if isinstance(node, ast.Global | ast.Nonlocal)
+        ]
+        self._globals = {n for d in declarations if isinstance(d, ast.Global) for n in d.names}
+        outside = {name for declaration in declarations for name in declaration.names}
+        parameters = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
+        self._assigned = liveness.bound(body)
+        self._private = (self._assigned | parameters) - liveness.seen_elsewhere(body)
+        self._live = liveness.Liveness(body).after
+        branching = (
+            node for node in within(body) if isinstance(node, ast.If | ast.For | ast.While)
+        )
+        self._lists = {node: liveness.own_lists(body, node) for node in branching}
+        last = ast.copy_location(ast.Return(None), body[-1])
+        # A nested function can assign only those variables that this one is seen to have.
+        targets: Any = [ast.Name(name, ast.Store()) for name in sorted(self._assigned - outside)]
+        never = [ast.If(ast.Constant(False), [ast.Assign(targets, ast.Constant(None))], [])]
+        block, name = self._define(self._block([*body, last], frozenset()), function)
+        result = self._call("result", function, ast.Call(name, [], []))
+        function.body = [*declarations, *never * bool(targets), block, ast.Return(result)]
+
+    def _call(self, method: str, at: Any, *args: ast.expr, **facts: Any) -> ast.Call:
+        function = ast.Attribute(ast.Constant(self._site(at, **facts)), method, ast.Load())
+        call = ast.Call(function, list(args), [])
+        place = getattr(at, "test", None) or getattr(at, "iter", None) or at
+        for node in (function.value, function, call):  # a frame is at the line where these end
+            node.lineno = node.end_lineno = place.lineno
+            node.col_offset = node.end_col_offset = place.col_offset
+        return call
+
+    def _define(self, body: list[ast.stmt], at: Any, *parameters: str) -> tuple[ast.stmt, ast.Name]:
+        name = f"{GENERATED}{next(self._serial)}"
+        assigned = liveness.bound(body) & self._assigned
+        scopes = (ast.Global, assigned & self._globals), (ast.Nonlocal, assigned - self._globals)
+        declared: list[ast.stmt] = [kind(sorted(names)) for kind, names in scopes if names]
+        definition = ast.parse(f"def {name}({', '.join(parameters)}): pass").body[0]
+        for node in ast.walk(definition):
+            ast.copy_location(node, at)
+        definition.body = [*declared, *body] or definition.body  # type: ignore[attr-defined]
+        return definition, _load(name)
+
+    def _facts(self, node: ast.stmt, live: frozenset[str]) -> dict[str, Any]:
+        lists = self._lists.get(node, frozenset()) & self._private
+        return {"private": self._private, "live": live | self._live.get(node, live), "lists": lists}
+
+    def _block(self, block: Sequence[ast.stmt], live: frozenset[str]) -> list[ast.stmt]:
+        """`live` is what is live after the block."""
+        done: list[ast.stmt] = []
+        for index, node in enumerate(block):
+            rest = list(block[index + 1 :])
+            if isinstance(node, (ast.Return, *_JUMPS)):
+                value = self.visit(getattr(node, "value", None) or ast.Constant(None))
+                exit_ = self._call("exit", node, ast.Constant(type(node).__name__), value)
+                return [*done, ast.copy_location(ast.Return(exit_), node)]
+            if not _exits([node]):
+                done += self._statement(node, frozenset())
+                continue
+            if isinstance(node, ast.If) and rest:  # the rest belongs to the side that goes on
+                if _always_exits(node.body):
+                    node.orelse, rest = [*node.orelse, *rest], []
+                elif _always_exits(node.orelse):
+                    node.body, rest = [*node.body, *rest], []
+            if not rest:
+                return [*done, *self._statement(node, live, returns=True)]
+            first, run_first = self._define(self._statement(node, live, returns=True), node)
+            after, run_rest = self._define(self._block(rest, live), node)
+            facts = self._facts(node, live)
+            outcome = self._call("unless_exited", node, run_first, run_rest, **facts)
+            return [*done, first, after, ast.Return(outcome)]
+        return done
+
+    def _statement(self, node: ast.stmt, live: frozenset[str], returns: bool = False) -> list[Any]:
+        if isinstance(node, ast.Assert):
+            error = ast.Call(_load("AssertionError"), [node.msg] if node.msg else [], [])
+            failing = [ast.copy_location(ast.Raise(error, None), node)]
+            node = ast.copy_location(ast.If(node.test, [], failing), node)  # type: ignore[arg-type]
+        facts = self._facts(node, live)
+        live = facts["live"]
+        if isinstance(node, ast.If):
+            test = self._test(node.test)
+            if _only_raises(node.body) or _only_raises(node.orelse):
+                facts["raising"] = _only_raises(node.body)
+            parts = [
+                self._define(self._block(side, live), node) for side in (node.body, node.orelse)
+            ]
+            call = self._call("branch", node, test, *(name for _, name in parts), **facts)
+        elif isinstance(node, ast.For | ast.While):
+            if isinstance(node, ast.For):
+                binding = ast.copy_location(ast.Assign([node.target], _load(_ITEM)), node.target)
+                body = [self.visit(binding), *self._block(node.body, live)]
+                parts, method = [self._define(body, node, _ITEM)], "for_loop"
+                given = [self.visit(node.iter)]
+            else:
+                test = ast.copy_location(ast.Return(self._test(node.test)), node.test)  # type: ignore[assignment]
+                parts = [
+                    self._define([test], node),
+                    self._define(self._block(node.body, live), node),
+                ]  # type: ignore[list-item]
+                method, given = "while_loop", []
+            if node.orelse:
+                parts.append(self._define(self._block(node.orelse, live), node))
+            call = self._call(method, node, *given, *(name for _, name in parts), **facts)
+        else:
+            return self._other(node, live)
+        last = ast.copy_location((ast.Return if returns else ast.Expr)(call), call)
+        return [*(definition for definition, _ in parts), last]
+
+    def _other(self, node: Any, live: frozenset[str]) -> list[ast.stmt]:
+        if isinstance(node, ast.Global | ast.Nonlocal):
+            return [ast.Pass()]
+        if isinstance(node, ast.AnnAssign):  # a nonlocal variable may have no annotation
+            plain = ast.Assign([node.target], node.value) if node.value else ast.Pass()
+            return [self.visit(ast.copy_location(plain, node))]
+        if not isinstance(node, ast.With | ast.Try | ast.Match):
+            return [self.visit(node)]
+        live |= liveness.read(node)
+        for holder in (node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())):
+            for field in ("body", "orelse", "finalbody"):
+                if block := getattr(holder, field, None):
+                    setattr(holder, field, self._block(block, live))
+        return [node]
+
+    def _test(self, node: ast.expr) -> ast.expr:
+        """An expression of which only the truth matters."""
+        if isinstance(node, ast.BoolOp) and _can_be_deferred(node):
+            operands = [self._call("truth", node, self._test(value)) for value in node.values]
+            return self._chain(node, node.op, operands)
+        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
+            return self._call("negation", node, self._test(node.operand))
+        return self.visit(node)
+
+    def _chain(self, at: ast.expr, operator: ast.boolop, operands: Sequence[ast.expr]) -> ast.expr:
+        method = "both" if isinstance(operator, ast.And) else "either"
+        *others, result = operands
+        for operand in reversed(others):
+            result = self._call(method, at, operand, _lambda(result))
+        return result
+
+    def visit_FunctionDef(self, node: ast.AST) -> ast.AST:
+        return node
+
+    visit_AsyncFunctionDef = visit_ClassDef = visit_Lambda = visit_FunctionDef
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
+        is_plain = _can_be_deferred(node)
+        self.generic_visit(node)
+        return self._chain(node, node.op, node.values) if is_plain else node
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        return self._test(node) if isinstance(node.op, ast.Not) else self.generic_visit(node)
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
+        if not _can_be_deferred(node):
+            return self.generic_visit(node)
+        sides = (_lambda(self.visit(side)) for side in (node.body, node.orelse))
+        return self._call("branch", node, self._test(node.test), *sides)
+
+    def visit_Compare(self, node: ast.expr) -> ast.AST:
+        return self._forked(node, self.generic_visit)
+
+    visit_BinOp = visit_Subscript = visit_Compare
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        def symbolic(call: Any) -> ast.AST:
+            self.generic_visit(call)
+            if isinstance(call.func, ast.Name) and call.func.id == "super" and not call.args:
+                first = [*self._function.args.posonlyargs, *self._function.args.args][0]
+                call.args = [_load("__class__"), _load(first.arg)]
+            call.func = self._call("symbolic", call, call.func)
+            if span(call) in self._deciding:
+                call.func = self._call("deciding", call, call.func)
+            return call
+
+        return self._forked(node, symbolic)
+
+    def _forked(self, node: ast.expr, visit: Callable[[Any], Any]) -> Any:
+        """An expression that decides inside, out of our sight, is traced once for each answer."""
+        decides = span(node) in self._deciding or len(getattr(node, "ops", ())) > 1
+        is_read = isinstance(getattr(node, "ctx", ast.Load()), ast.Load)
+        decides = decides and is_read and _can_be_deferred(node)
+        result = visit(node)
+        return self._call("forked", node, _lambda(result)) if decides else result
+
+    def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> ast.AST:
+        has_closure = any(isinstance(inner, ast.Lambda) for inner in ast.walk(node))
+        is_plain = _can_be_deferred(node) and not node.generators[0].is_async and not has_closure
+        self.generic_visit(node)
+        if not is_plain:
+            return node
+        source, node.generators[0].iter = (
+            node.generators[0].iter,
+            ast.Tuple([_load(_ITEM)], ast.Load()),
+        )
+        method = "listed" if isinstance(node, ast.ListComp) else "generated"
+        return self._call(method, node, source, _lambda(node, _ITEM))
+
+    visit_GeneratorExp = visit_ListComp
+
+
+def _can_be_deferred(node: ast.AST) -> bool:
+    return not any(isinstance(inner, _BOUND_TO_A_FRAME) for inner in ast.walk(node))

@@ -1,0 +1,107 @@
+"""Nodes that stop a run, and show their name in the runtime's error, if a condition fails.
+
+Some runtimes clamp an index, skip what no result needs, or take a shape on trust. All stop at a
+scatter out of range whose result flows on as data.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from onnxscript_ops.graph.complex import Complex
+from onnxscript_ops.graph.context import current
+from onnxscript_ops.graph.operators import op
+from onnxscript_ops.graph.shapes import reshape
+from onnxscript_ops.graph.size import Derived, Dim, Size
+from onnxscript_ops.graph.tensor import Tensor
+from onnxscript_ops.graph.values import constant
+
+#: The keys in a check's metadata. `CAUSE` says who made the condition.
+CONDITION, CAUSE = "assumption", "assumption_cause"
+ASSUMED = "assumed by the capture"
+
+
+def token() -> Tensor | None:
+    """A zero that exists only once every check so far has passed."""
+    return current().memo.get(token)
+
+
+def set_token(zero: Tensor) -> None:
+    current().memo[token] = zero
+
+
+def switch_off() -> None:
+    current().memo[switch_off] = True
+
+
+def check(condition: Tensor | bool, text: str, cause: str = ASSUMED) -> None:
+    if condition is True or getattr(condition, "literal", None) or switch_off in current().memo:
+        return
+    failed = reshape(~constant(condition, torch.bool), [1]).to(torch.int64)
+    zero = constant([0.0], torch.float32)
+    earlier = token()
+    passed = op.ScatterElements(zero if earlier is None else earlier, failed, zero, tolerant=True)
+    node = passed.ir.producer()
+    node.name = CONDITION
+    node.metadata_props.update({CONDITION: text, CAUSE: cause})
+    set_token(passed)
+
+
+def require_equal(size: Dim, value: int) -> None:
+    """Have the graph stop unless a size has the value that a translation relies on."""
+    if isinstance(size, Size) and not current().memo.get(text := f"{formula(size)} == {value}"):
+        check(size.tensor() == value, text)
+        current().memo[text] = True
+
+
+def behind_checks(x: Any) -> Any:
+    """The same value, but computed after the checks."""
+    if (zero := token()) is None:
+        return x
+    if isinstance(x, Complex):
+        return Complex(behind_checks(x.real), x.imag)
+    zero = reshape(zero, []).to(x.dtype)
+    return x | zero if x.dtype == torch.bool else x - zero
+
+
+def depending_on_checks(results: list[Tensor]) -> list[Tensor]:
+    """A graph's results, of which one at least needs every check."""
+    if (zero := token()) is None or not results:
+        return results
+    seen, pending = set(), [x.ir for x in results]
+    while pending:
+        node = pending.pop().producer()
+        if node is not None and node not in seen and node.op_type not in ("Shape", "Size"):
+            seen.add(node)
+            pending += [x for x in node.inputs if x is not None]
+    if zero.ir.producer() in seen:
+        return results
+    smallest = min(results, key=lambda x: x.ndim)
+    return [behind_checks(x) if x is smallest else x for x in results]
+
+
+def formula(size: Dim, depth: int = 6) -> str:
+    """A size as Python would write it."""
+    if not isinstance(size, Size):
+        return str(size)
+    terms = []
+    for atoms, factor in size.terms.items():
+        factors = [_spelled(atom, depth) for atom in atoms]
+        if len(factors) > 1 or factor != 1:
+            factors = [f"({text})" if " // " in text or " % " in text else text for text in factors]
+        terms.append(" * ".join([str(factor)] * (factor != 1 or not atoms) + factors))
+    return " + ".join(terms).replace("+ -1 * ", "- ").replace("+ -", "- ")
+
+
+def _spelled(atom: Any, depth: int) -> str:
+    if not isinstance(atom, Derived):
+        return atom.name
+    if depth == 0:
+        return "..."
+    parts = [formula(part, depth - 1) for part in (atom.left, atom.right)]
+    if atom.function in ("floordiv", "mod"):
+        left, right = (f"({text})" if " " in text else text for text in parts)
+        return f"{left} {'%' if atom.function == 'mod' else '//'} {right}"
+    return f"{'min' if atom.function == 'min' else 'max'}({', '.join(parts)})"

@@ -1,0 +1,123 @@
+"""The sizes that Python reads are those of the very tensor it asks, and so is what it computes."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Collection, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from onnxscript_ops.torch_adapter import symbols
+from onnxscript_ops.torch_adapter.fakes import SYMBOLS
+from onnxscript_ops.torch_adapter.patches import patch
+
+#: In a node's `meta`: the sizes of its result that Python has read as constants, by axis.
+CONSTANT_SIZES = "constant_sizes"
+_COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+_BASE = torch._C.TensorBase
+
+
+def _read(x: torch.Tensor, size: Any, axis: int) -> Any:
+    mode = proxy_tensor.get_proxy_mode()
+    if mode is None or (tracked := mode.tracer.tensor_tracker.get(x)) is None:
+        return size
+    tracer, proxy = mode.tracer, tracked.proxy
+    if isinstance(size, int) or size.node.expr.is_Integer:
+        size = size if isinstance(size, int) else int(size.node.expr)
+        proxy.node.meta.setdefault(CONSTANT_SIZES, {})[axis] = size
+        return size
+    own = torch.SymInt(symbols.with_formula(size.node))
+
+    def record() -> Any:
+        read = tracer.create_proxy("call_function", torch.ops.aten.sym_size.int, (proxy, axis), {})
+        return proxy_tensor.set_meta(read, own)
+
+    tracer.symnode_tracker[own] = proxy_tensor.Thunk(record)
+    return own
+
+
+def _shape(x: torch.Tensor) -> torch.Size:
+    shape = _BASE.shape.__get__(x)  # type: ignore[attr-defined]
+    if proxy_tensor.get_proxy_mode() is None:
+        return shape
+    return torch.Size([_read(x, size, axis) for axis, size in enumerate(shape)])
+
+
+def _size(x: torch.Tensor, dim: int | None = None) -> Any:
+    return _shape(x) if dim is None else _read(x, _BASE.size(x, dim), dim % x.ndim)
+
+
+def _numel(x: torch.Tensor) -> Any:
+    if proxy_tensor.get_proxy_mode() is None:
+        return _BASE.numel(x)
+    return functools.reduce(operator.mul, _shape(x), 1)
+
+
+def twin(x: Any, unknown: Collection[int] = ()) -> Any:
+    """A fake tensor or a number that a tracer tells apart from every other, and so its sizes.
+
+    Along the `unknown` axes it has new sizes, like the others in their example alone.
+    """
+    if isinstance(x, SYMBOLS):
+        return type(x)(symbols.with_formula(x.node))
+    if not isinstance(x, torch.Tensor):
+        return x
+    if not (unknown or x._has_symbolic_sizes_strides) or x.is_conj() or x.is_neg():
+        return x.detach()
+    sizes, env = list(map(twin, x.shape)), x.fake_mode.shape_env  # type: ignore[attr-defined]
+    for axis in unknown:
+        sizes[axis] = symbols.new_number(env, int, symbols.example(sizes[axis]), symbols.SIZE_RANGE)
+    return x.detach().as_strided(sizes, x.stride(), x.storage_offset())
+
+
+def _computed(mode: Any, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    if function is operator.mul and any(type(x) is int and x == 1 for x in args):
+        return args[type(args[0]) is int]
+    result = function(*args)
+    if function in _COMPARISONS and isinstance(result, SYMBOLS):
+        if not result.node.expr.free_symbols:  # sympy takes it that no size is 0
+            result = function(*map(_perhaps_empty, args))
+    if isinstance(result, SYMBOLS):
+        result = type(result)(symbols.with_formula(result.node))
+        proxy_tensor._sym_register(mode.tracer, function, args, result)
+    return result
+
+
+def _perhaps_empty(number: Any) -> Any:
+    if not isinstance(number, SYMBOLS):
+        return number
+    env, formula = number.node.shape_env, number.node.expr
+    positive = (symbol for symbol in formula.free_symbols if symbol.is_positive)
+    aliases = {s: symbols.alias_of(env, s, env.backed_var_to_val.get(s)) for s in positive}
+    return type(number)(symbols.with_formula(number.node, formula.xreplace(aliases)))
+
+
+@patch("PyTorch records one size in the place of another that it takes to be equal.")
+def sizes_read_from_their_tensors() -> Iterator[None]:
+    methods = {"shape": property(_shape), "size": _size, "numel": _numel, "nelement": _numel}
+    with (
+        mock.patch.multiple(FakeTensor, **methods),
+        mock.patch.object(proxy_tensor.ProxyTorchDispatchMode, "__sym_dispatch__", _computed),
+    ):
+        yield
+
+
+@patch("PyTorch's symbol for an empty axis is positive all the same.")
+def empty_axes() -> Iterator[None]:
+    create = ShapeEnv.create_symbol
+
+    def created(env: ShapeEnv, val: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(val) is not int or val != 0 or len(args) > 3 or "positive" in kwargs:
+            return create(env, val, *args, **kwargs)
+        if (symbol := create(env, val, *args, positive=None, **kwargs)).is_Symbol:
+            env.var_to_range[symbol] &= symbols.SIZE_RANGE
+        return symbol
+
+    with mock.patch.object(ShapeEnv, "create_symbol", created):
+        yield

@@ -1,0 +1,203 @@
+"""Turns what a capture has assumed into checks in the graph, but for what our sizes prove."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from onnxscript_ops import graph as g
+from onnxscript_ops import origin
+from onnxscript_ops.errors import Refusal
+from onnxscript_ops.graph import checks
+from onnxscript_ops.graph.context import current
+from onnxscript_ops.registry import aten
+from onnxscript_ops.registry.declarations import lookup
+from onnxscript_ops.torch_adapter import expression
+from onnxscript_ops.torch_adapter.decisions import Kind
+from onnxscript_ops.torch_adapter.sizes import CONSTANT_SIZES
+from onnxscript_ops.translation.conditions import describe, identity
+from onnxscript_ops.translation.slots import Slot, values
+
+ASSERTIONS = (aten._assert_scalar.default, aten._assert_async.default, aten._assert_async.msg)
+SQUEEZES = (aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
+_ON_ALL_ELEMENTS = "all any flatten max mean min ravel std sum var".split()
+_ON_SHAPES = (aten.sym_size.int, aten.sym_numel.default)
+_ORDERABLE = (*g.FLOATS, *g.INTEGERS, torch.bool)
+
+
+def known(condition: Any) -> bool | None:
+    """Its value, if that is a constant or an earlier check or branch has settled it."""
+    value = values(condition)
+    if not isinstance(value, g.Tensor):
+        return bool(value)
+    if value.value is not None:
+        return bool(value.value)
+    key, is_negated = identity(condition)
+    return None if (fact := current().memo.get(key)) is None else fact != is_negated
+
+
+def learn(condition: Any, holds: bool) -> None:
+    key, is_negated = identity(condition)
+    current().memo[key] = holds != is_negated
+    op, args = condition.call if isinstance(condition.call, tuple) else (None, ())
+    if op is torch.sym_not or op is (operator.and_ if holds else operator.or_):
+        for part in (x for x in args if isinstance(x, Slot)):
+            learn(part, holds != (op is torch.sym_not))
+
+
+def check_assertion(condition: Any, assert_msg: str = "") -> None:
+    """Another capture's assertions are all things at which its program raises."""
+    if not known(condition):
+        cause = assert_msg if assert_msg in tuple(Kind) else Kind.ASSERTED.value
+        checks.check(g.convert(values(condition), torch.bool), describe(condition), cause)
+        if isinstance(condition, Slot):
+            learn(condition, True)
+
+
+def check_rank(node: torch.fx.Node, x: Slot, dim: Any = None) -> None:
+    """A graph's ranks are fixed, so `squeeze` keeps a dynamic axis. PyTorch drops it if it is 1."""
+    shape = x.read().shape
+    for axis in g.axes_of(dim, len(shape)) if dim != [] else ():
+        size, is_dropped = shape[axis], expression(x.fake.shape[axis]) == 1
+        if isinstance(size, g.Size) and is_dropped:
+            g.require_equal(size, 1)
+        elif isinstance(size, g.Size) and not g.non_negative(size - 2) and _rank_matters(node):
+            text = f"{checks.formula(size)} != 1"
+            if not current().memo.get(text):
+                checks.check(size.tensor() != 1, text)
+                current().memo[text] = True
+
+
+def _rank_matters(node: torch.fx.Node) -> bool:
+    pending, seen = [node], {node}
+    while pending:
+        source = pending.pop()
+        for user in source.users.keys() - seen:
+            name = getattr(getattr(user.target, "overloadpacket", None), "__name__", "")
+            is_whole = (
+                len(user.args) == 1 and not user.kwargs.get("dim") and name in _ON_ALL_ELEMENTS
+            )
+            if is_whole or name in ("reshape", "view"):
+                continue
+            others = [x.meta.get("val") for x in user.all_input_nodes if x is not source]
+            is_pointwise = name == "to" or torch.Tag.pointwise in getattr(user.target, "tags", ())
+            if not is_pointwise or any(getattr(other, "ndim", 0) for other in others):
+                return True
+            seen.add(user)
+            pending.append(user)
+    return False
+
+
+def may_be_misread(node: torch.fx.Node) -> bool:
+    """Python has taken a size of its result for a constant, though the arguments' are dynamic."""
+    if CONSTANT_SIZES not in node.meta:
+        return False
+    given = (source.meta.get("val") for source in node.all_input_nodes)
+    sizes = (n for x in given for n in (x.shape if isinstance(x, torch.Tensor) else [x]))
+    return any(isinstance(size, torch.SymInt) for size in sizes)
+
+
+def fix_sizes_read(node: torch.fx.Node, slot: Any) -> None:
+    if CONSTANT_SIZES in node.meta and isinstance(slot, Slot):
+        fix_sizes(slot, node.meta[CONSTANT_SIZES])
+
+
+def fix_sizes(slot: Slot, sizes: dict[int, int]) -> None:
+    """From here on the slot's tensor has these sizes, which the graph checks."""
+    value = slot.read()
+    shape = getattr(value, "shape", ())
+    if unproven := {a: n for a, n in sizes.items() if a < len(shape) and not g.is_static(shape[a])}:
+        for axis, size in unproven.items():
+            g.require_equal(shape[axis], size)
+        fixed = [unproven.get(axis, size) for axis, size in enumerate(shape)]
+        slot.hold(_with_shape(checks.behind_checks(value), fixed), slot.version, checks.token())
+
+
+@g.partwise
+def _with_shape(x: g.Tensor, shape: Sequence[g.Dim]) -> g.Tensor:
+    return g.op.Identity(x, shape=shape)
+
+
+def order_after_checks(op: Any, arguments: Sequence[Slot]) -> Any:
+    """Make a call wait for the checks so far, so that it cannot fail first. Returns their token."""
+    token = checks.token()
+    if token is None or op in _ON_SHAPES or not hasattr(op, "_schema"):
+        return None
+    if any(slot.token is token for slot in arguments):
+        return token
+    for slot in arguments:
+        value = slot.read()
+        is_computed = isinstance(value, g.Tensor) and value.ir.const_value is None
+        if is_computed and isinstance(slot.fake, torch.Tensor) and value.dtype in _ORDERABLE:
+            slot.hold(checks.behind_checks(value), slot.version, token)
+            return token
+    return None
+
+
+def check_formulas(guards: Iterable[tuple[Any, str, int]], symbols: dict[Any, g.Dim]) -> None:
+    """For guards that are in no node, given our size for each of the inputs' symbols."""
+    builder = current()
+    for guard, file, line in guards:
+        builder.origin = {**builder.origin, "source": origin.place(file, line) if file else ""}
+        check_assertion(_evaluated(guard, symbols), Kind.ASSUMED.value)
+
+
+def _evaluated(formula: Any, symbols: dict[Any, g.Dim]) -> Any:
+    if formula.is_Symbol and formula in symbols:
+        return Slot(symbols[formula], None)
+    if formula.is_Number or not formula.args and not formula.is_Symbol:
+        return (
+            int(formula)
+            if formula.is_Integer
+            else float(formula)
+            if formula.is_Number
+            else bool(formula)
+        )
+    if (op := _OPERATORS.get(type(formula).__name__)) is None:
+        raise Refusal(
+            "", f"it was captured only for {formula}", "export the module, not its program"
+        )
+
+    def call(*args: Any) -> Slot:
+        result = Slot(lookup(op, False).function(*values(args)), None)  # type: ignore[union-attr]
+        result.call = op, args
+        return result
+
+    args = [_evaluated(arg, symbols) for arg in formula.args]
+    return call(*args) if len(args) == 1 else functools.reduce(call, args)
+
+
+_OPERATORS: dict[str, Any] = {
+    name: op
+    for op, names in {
+        operator.add: "Add",
+        operator.mul: "Mul",
+        operator.floordiv: "FloorDiv CleanDiv",
+        operator.mod: "Mod PythonMod",
+        operator.truediv: "IntTrueDiv FloatTrueDiv",
+        operator.pow: "Pow PowByNatural FloatPow",
+        operator.eq: "Equality",
+        operator.ne: "Unequality",
+        operator.lt: "StrictLessThan",
+        operator.le: "LessThan",
+        operator.gt: "StrictGreaterThan",
+        operator.ge: "GreaterThan",
+        operator.and_: "And",
+        operator.or_: "Or",
+        torch.sym_not: "Not",
+        torch.sym_max: "Max",
+        torch.sym_min: "Min",
+        torch.sym_float: "ToFloat",
+        torch.sym_sqrt: "OpaqueUnaryFn_sqrt",
+        math.trunc: "TruncToInt",
+        math.floor: "FloorToInt",
+        math.ceil: "CeilToInt",
+        round: "RoundToInt",
+    }.items()
+    for name in names.split()
+}

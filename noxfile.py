@@ -127,8 +127,9 @@ def typecheck(session: nox.Session) -> None:
 
 @nox.session(python=False)
 def docs(session: nox.Session) -> None:
-    """Write docs/operators.md again, after a change to the translations or the known failures."""
+    """Write docs/operators.md and docs/api.md again, from the code."""
     run(session, project(session), "-m", "scripts.operator_table")
+    run(session, project(session), "-m", "scripts.api_reference")
 
 
 @nox.session(python=False)

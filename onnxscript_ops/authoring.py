@@ -1,9 +1,12 @@
-"""What a translation is written with, beside `implements` and `aten`."""
+"""What a translation is written with, beside `implements` and `aten`.
+
+A `Tensor` has `dtype`, `ndim`, `shape`, `to(dtype)` and indexing. Its `shape` holds an `int` for a
+static axis and a `Size` for a dynamic one, and arithmetic takes both.
+"""
 
 from onnxscript_ops.errors import Refusal
 from onnxscript_ops.graph import (
     Complex,
-    Dim,
     Size,
     Tensor,
     cond,
@@ -22,7 +25,6 @@ __all__ = [
     "Complex",
     "Untyped",
     "Size",
-    "Dim",
     "op",
     "custom_node",
     "constant",

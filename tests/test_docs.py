@@ -2,10 +2,12 @@
 
 import pathlib
 import re
+import runpy
 
 import pytest
 
 from onnxscript_ops.registry import declarations
+from scripts import api_reference
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -25,9 +27,9 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     table = {key: list(translations) for key, translations in declarations.declarations().items()}
     monkeypatch.setattr(declarations, "_table", table)  # examples register translations
-    scope = {"__name__": "example"}
-    for example in examples(page):
-        exec(compile(example, page.name, "exec"), scope)
+    script = tmp_path / "example.py"  # scripts and control flow are read from their source
+    script.write_text("\n".join(examples(page)), encoding="utf-8")
+    runpy.run_path(str(script), run_name="example")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -36,3 +38,7 @@ def test_the_links_lead_somewhere(page):
         linked = page.parent / file if file else page
         assert linked.exists(), file
         assert not anchor or anchor in anchors(linked), anchor
+
+
+def test_the_api_reference_is_up_to_date():
+    assert api_reference.PAGE.read_text("utf-8") == api_reference.page(), "run `nox -s docs`"

@@ -34,7 +34,7 @@ class Operator(onnxscript.values.Op):
     def __init__(self, name: str) -> None:
         super().__init__(aten, name)
         packet, _, overload = name.partition(".")
-        self._opoverload = getattr(torch.ops.aten, packet)  # `implements` takes it by this name
+        self._opoverload: Any = getattr(torch.ops.aten, packet)  # as `implements` finds it
         if overload:
             self._opoverload = getattr(self._opoverload, overload)
 

@@ -132,7 +132,7 @@ def _var_keyword(signature: inspect.Signature) -> str | None:
 
 def _under_keywords(signature: inspect.Signature, bound: Any, shapes: Any) -> dict[str, Any]:
     """Entries for the keywords that `**kwargs` collects go under that parameter."""
-    name = _var_keyword(signature)
+    name = _var_keyword(signature) or ""
     collected = {key: spec for key, spec in shapes.items() if key in bound.get(name, ())}
     rest = {key: spec for key, spec in shapes.items() if key not in collected}
     return {**rest, name: {**(rest.get(name) or {}), **collected}} if collected else rest

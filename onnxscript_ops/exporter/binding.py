@@ -9,6 +9,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind
 
+from onnxscript_ops.capture import state
 from onnxscript_ops.capture.adapters import objects
 from onnxscript_ops.torch_adapter import trees
 
@@ -24,7 +25,7 @@ class Binding:
         names = (call.forward_arg_names or range(positional.num_children))[
             : positional.num_children
         ]
-        self._names = [*names, *trees.keys(named)]
+        self._names = [*names, *(key for key in trees.keys(named) if key != state.KEYWORD)]
         branches = zip(self._names, [*positional.children(), *named.children()])
         paths = [(name, *path) for name, branch in branches for path in trees.paths(branch)]
         self._arguments = dict(zip(paths, arguments))

@@ -44,21 +44,30 @@ def _inner_values(graph: ir.Graph) -> Iterator[tuple[ir.Value, str]]:
 
 
 def name_everything(
-    graph: ir.Graph, input_names: Sequence[str] = (), output_names: Sequence[str] = ()
+    graph: ir.Graph,
+    input_names: Sequence[str] = (),
+    output_names: Sequence[str] = (),
+    state: Sequence[str] = (),
 ) -> None:
-    """Also makes initializers of the constants and weights that are still in use."""
-    if len(output_names) > len(graph.outputs):
+    """Also makes initializers of the constants and weights that are still in use.
+
+    `state` names the last inputs, and with "next." before each name, the last outputs.
+    """
+    count = len(graph.outputs) - len(state)
+    following = [f"next.{name}" for name in state]
+    if len(output_names) > count:
         raise ExportError(
-            f"output_names has {len(output_names)} names, but the graph has "
-            f"{len(graph.outputs)} outputs."
+            f"output_names has {len(output_names)} names, but the graph has {count} outputs."
         )
-    chosen = [*input_names, *output_names]
+    chosen = [*input_names, *output_names, *state, *following]
     if repeated := [name for name, count in collections.Counter(chosen).items() if count > 1]:
         raise ExportError(
-            f"input_names and output_names must all differ, but {repeated[0]!r} is repeated."
+            f"The names of inputs and outputs must all differ, but {repeated[0]!r} is repeated."
         )
     names = Names(chosen)
     final = dict([*zip(graph.inputs, input_names), *zip(graph.outputs, output_names)])
+    final.update(zip(reversed(graph.inputs), reversed(state)))
+    final.update(zip(graph.outputs[count:], following))
     stored = [x for x in stored_values(graph.all_nodes()) if x.graph is None]
     edges = [(x, x.name or "constant") for x in (*graph.inputs, *graph.outputs, *stored)]
     for value, stem in (*edges, *_inner_values(graph)):

@@ -58,6 +58,7 @@ def export(
     metadata: bool = True,
     assumptions: str = "check",
     assume_finite: bool = False,
+    state: bool = False,
 ) -> torch.onnx.ONNXProgram:
     """Export a model to an ONNX graph that gives PyTorch's results, or raise ExportError.
 
@@ -70,6 +71,7 @@ def export(
             others, "refuse" raises ExportError, and "ignore" writes no checks.
         metadata: Whether each node says which operator, module and source line it comes from.
         assume_finite: Write no guard against NaN, infinity or a fully masked row of attention.
+        state: Make what the model writes to into inputs, and outputs named `next.<path>`.
     """
     if not dynamo:
         return old_scripts.with_old_defaults(export, dict(locals()))
@@ -104,7 +106,7 @@ def export(
         )
         dynamic_shapes = dynamic_shapes or model.dynamic_shapes()
     edges = signature.Signature(
-        args, kwargs, input_names, output_names, dynamic_shapes, dynamic_axes
+        args, kwargs, input_names, output_names, dynamic_shapes, dynamic_axes, state
     )
 
     with EXCLUSIVE, capture.paused_collector():
@@ -140,14 +142,15 @@ def export(
             edges.name(graph, captured)
             listed = ledger.settle(translated.model, axes, captured, assumptions)
             checking.check(translated.model)
-    if translated.written:
+    if written := list(dict.fromkeys([*translated.written, *edges.assigned])):
+        advice = "" if state else "pass state=True to carry the model's own, or "
         warnings.warn(
-            f"The model writes to {', '.join(translated.written)}. The outputs take that into "
-            "account, but an ONNX graph keeps no state: return the new values if you need them.",
+            f"The model writes to {', '.join(written)}. The outputs take that into account, but "
+            f"the next call does not: {advice}return the new values if you need them.",
             stacklevel=2,
         )
 
-    program = Program(translated.model, captured, rearranged, just_captured=captured is not model)
+    program = Program(translated.model, captured, rearranged, captured is not model, edges.state)
     program.assumptions = listed
     if verify:
         from onnxscript_ops.verify import verify_export
@@ -170,6 +173,7 @@ def export(
                 f.write(ir.to_proto(program.model).SerializeToString())
             else:
                 program.save(f, external_data=external_data)
+    edges.register_objects()
     return program
 
 

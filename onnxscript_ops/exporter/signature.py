@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import inspect
 import itertools
 import warnings
@@ -15,7 +16,7 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
 from onnxscript_ops import capture
-from onnxscript_ops.capture import modules
+from onnxscript_ops.capture import modules, state
 from onnxscript_ops.capture.adapters import objects
 from onnxscript_ops.errors import ExportError
 from onnxscript_ops.exporter import axes, naming
@@ -33,6 +34,7 @@ class Signature:
         output_names: Sequence[str] | None,
         dynamic_shapes: Any,
         dynamic_axes: Mapping[str, Any] | None,
+        carries_state: bool = False,
     ) -> None:
         args = () if args is None else tuple(args) if isinstance(args, tuple | list) else (args,)
         if not kwargs and args and isinstance(args[-1], dict):  # as torch.onnx.export reads it
@@ -48,9 +50,15 @@ class Signature:
         self.dynamic_shapes, self.dynamic_axes = dynamic_shapes, dynamic_axes or {}
         #: For each flattened input, its dynamic axes.
         self._entries: list[Any] = []
+        self._carries_state = carries_state
+        #: After the capture: the state, or else the attributes whose assignment a graph forgets.
+        self.state: state.State | None = None
+        self.assigned: list[str] = []
 
     def capture(self, model: Any) -> ExportedProgram:
         if isinstance(model, ExportedProgram):
+            if self._carries_state:
+                raise ExportError("state=True needs the module, and not its ExportedProgram.")
             return model
         module = capture.as_module(model)
         if module.training and any(map(_depends_on_mode, module.modules())):
@@ -60,29 +68,46 @@ class Signature:
                 stacklevel=3,
             )
         call = inspect.signature(module.forward), self.args, self.kwargs
+        shapes = self.dynamic_shapes
+        if self._carries_state and hasattr(shapes, "dynamic_shapes"):  # a ShapesCollection
+            shapes = shapes.dynamic_shapes(module, *call[1:])
         if self.dynamic_axes:
             self._entries = axes.from_names(*call[1:], self._leaf_names(*call), self.dynamic_axes)
-        elif self.dynamic_shapes and isinstance(self.dynamic_shapes, dict | tuple | list):
-            self._entries = axes.by_input(*call, self.dynamic_shapes)
-
-        def attempt() -> ExportedProgram:
-            shapes = self.dynamic_shapes
-            with modules.keywords_spelled_out(
-                module, self.kwargs if shapes or self._entries else ()
-            ):
-                if self._entries:
-                    parameters = inspect.signature(module.forward)
-                    shapes = axes.as_dynamic_shapes(parameters, *call[1:], self._entries)
-                return capture.capture(module, self.args, self.kwargs, shapes)
+        elif shapes and isinstance(shapes, dict | tuple | list):
+            self._entries = axes.by_input(*call, shapes)
 
         with objects.closing_inputs(module, self.given) as counters:
-            try:
+            attempt = functools.partial(self._with_counters, module, counters)
+            if self._carries_state:
+                self.state = state.State(module)
+                with self.state.carried():
+                    return state.settled(self.state, attempt)
+            with state.watching(module) as remembered:
                 program = attempt()
-            except ExportError:
-                if not self._make_dynamic(counters):
-                    raise
-                return attempt()
-            return attempt() if self._make_dynamic(counters) else program
+            self.assigned = remembered(program)
+            return program
+
+    def _with_counters(self, module: torch.nn.Module, counters: set[trees.Path]) -> ExportedProgram:
+        try:
+            program = self._once(module)
+        except ExportError:
+            if not self._make_dynamic(counters):
+                raise
+            return self._once(module)
+        return self._once(module) if self._make_dynamic(counters) else program
+
+    def _once(self, module: torch.nn.Module) -> ExportedProgram:
+        kwargs, entries, shapes = self.kwargs, self._entries, self.dynamic_shapes
+        if self.state is not None:
+            entries = entries or [None] * len(pytree.tree_leaves((self.args, kwargs)))
+            dynamic = self.state.dynamic_axes().values()
+            entries = [*entries, *(dict.fromkeys(each, Dim.AUTO) or None for each in dynamic)]
+            kwargs = {**kwargs, state.KEYWORD: self.state.examples()}
+        with modules.keywords_spelled_out(module, kwargs if shapes or entries else ()):
+            if entries:
+                parameters = inspect.signature(module.forward)
+                shapes = axes.as_dynamic_shapes(parameters, self.args, kwargs, entries)
+            return capture.capture(module, self.args, kwargs, shapes)
 
     def _make_dynamic(self, counters: set[trees.Path]) -> bool:
         """A counter in an object with dynamic axes, such as a cache's length, must vary too."""
@@ -114,6 +139,10 @@ class Signature:
         names = iter(self.input_names)
         return [next(names, None) if takes_one else None for takes_one in named]
 
+    def register_objects(self) -> None:
+        entries = dict(zip(trees.leaves_by_path((self.args, self.kwargs)), self._entries))
+        objects.leave_registered(self.given, lambda path: entries.get(path) is not None)
+
     def examples(self, program: ExportedProgram) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The example inputs as the captured program takes them, with objects opened."""
         if self.args or self.kwargs or not program.example_inputs:
@@ -123,6 +152,8 @@ class Signature:
     def name(self, graph: ir.Graph, program: ExportedProgram) -> None:
         specs = program.graph_signature.input_specs
         arguments = [spec.arg for spec in specs if spec.kind == InputKind.USER_INPUT]
+        carried = list(self.state.variables) if self.state else []
+        del arguments[len(arguments) - len(carried) :]
         if isinstance(self.dynamic_shapes, dict | tuple | list) and not self._entries:
             if self.dynamic_shapes:  # it names the axes of a captured program
                 call = inspect.signature(program.module().forward), *self.examples(program)
@@ -132,9 +163,9 @@ class Signature:
         is_input = [not isinstance(argument, ConstantArgument) for argument in arguments]
         given = self._lined_up([getattr(x, "value", x) for x in arguments], is_input)
         if self._by_keys:
-            _name_by_keys(graph, program)
+            _name_by_keys(graph, program, has_state=self.state is not None)
         input_names = [name for name, kept in zip(given, is_input) if name and kept]
-        naming.name_everything(graph, input_names, self.output_names)
+        naming.name_everything(graph, input_names, self.output_names, carried)
 
         edges = {x.name: x for x in (*graph.inputs, *graph.outputs)}
         for name, named in self.dynamic_axes.items():
@@ -169,11 +200,12 @@ def _depends_on_mode(module: torch.nn.Module) -> bool:
     return any(word in type(module).__name__ for word in ("Dropout", "BatchNorm", "RReLU"))
 
 
-def _name_by_keys(graph: ir.Graph, program: ExportedProgram) -> None:
+def _name_by_keys(graph: ir.Graph, program: ExportedProgram, has_state: bool) -> None:
     """An output with no key or field on its path keeps its default name."""
     specs = program.graph_signature.output_specs
     results = [spec.arg for spec in specs if spec.kind == OutputKind.USER_OUTPUT]
-    paths = trees.paths(program.call_spec.out_spec)
+    structure = program.call_spec.out_spec
+    paths = trees.paths(structure.children()[0] if has_state else structure)
     paths = [path for path, x in zip(paths, results) if getattr(x, "value", x) is not None]
     short = [tuple(itertools.dropwhile(lambda key: isinstance(key, int), p)) for p in paths]
     counts = collections.Counter(short)

@@ -126,8 +126,8 @@ class Replay:
         return cond(condition, lambda: side("then_branch"), lambda: side("else_branch"))
 
     def _loop(self, node: ir.Node, inputs: list[Any], scope: Scope) -> Sequence[Any]:
-        count, going, *state = [*inputs, None][: max(len(inputs), 2)]
-        state = _typed([True if going is None else going, *state])
+        count, going, *carried = [*inputs, None][: max(len(inputs), 2)]
+        state = _typed([True if going is None else going, *carried])
         state[0] = reshape(state[0], [])
 
         def body(step: Tensor, *now: Tensor) -> list[Tensor]:

@@ -188,12 +188,14 @@ def non_negative(size: Dim) -> bool:
 
 
 def size_max(a: Dim, b: Dim) -> Dim:
+    """`max`, for sizes that may be dynamic."""
     if non_negative(a - b):
         return a
     return b if non_negative(b - a) else of(Derived("max", *sorted((a, b), key=str)))
 
 
 def size_min(a: Dim, b: Dim) -> Dim:
+    """`min`, for sizes that may be dynamic."""
     if non_negative(a - b):
         return b
     return a if non_negative(b - a) else of(Derived("min", *sorted((a, b), key=str)))

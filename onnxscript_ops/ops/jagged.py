@@ -8,7 +8,7 @@ import torch
 
 from onnxscript_ops.errors import Refusal
 from onnxscript_ops.graph import Dim, Tensor, arange, concat, flatten, full, op, take, where
-from onnxscript_ops.registry import Index, aten, implements
+from onnxscript_ops.registry import PARTWISE, Index, aten, implements
 
 
 def _places(offsets: Sequence[Tensor], length: Dim) -> tuple[Tensor, Tensor]:
@@ -28,7 +28,7 @@ def jagged_to_padded(
     return take(concat([values, padding], 0), where(is_real, rows, -1), 0)
 
 
-@implements(aten._padded_dense_to_jagged_forward.default)
+@implements(aten._padded_dense_to_jagged_forward.default, complex=PARTWISE)
 def padded_to_jagged(dense: Tensor, offsets: Sequence[Index], total_L: Dim | None) -> Tensor:
     _, is_real = _places(offsets, dense.shape[1])
     chosen = op.NonZero(flatten(is_real).to(torch.int32))[0]

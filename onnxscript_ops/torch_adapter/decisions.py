@@ -175,7 +175,11 @@ class Ledger:
             value = sympy.sympify(self.example_of(wrap_node(node)))
             if example is not None:
                 self._learn(env, sympy.Eq(formula, value))
-            if node.expr.free_symbols and self._in_kernel and not symbols.underlying(env, formula) <= self._kept:
+            if (
+                node.expr.free_symbols
+                and self._in_kernel
+                and not symbols.underlying(env, formula) <= self._kept
+            ):
                 self._unmet |= formula.free_symbols
                 raise ValueError("the kernel goes on as if it could infer that value")
             return value

@@ -80,14 +80,14 @@ def functions_with_symbolic(adapter: Callable[..., Any]) -> Iterator[None]:
 def data_attribute() -> Iterator[None]:
     plain: Any = torch._C.TensorBase.data
 
-    def read(x: FakeTensor) -> torch.Tensor:
+    def read(x: torch.Tensor) -> torch.Tensor:
         return x.detach() if proxy_tensor.get_proxy_mode() else plain.__get__(x)
 
-    def write(x: FakeTensor, value: torch.Tensor) -> None:
-        if (mode := proxy_tensor.get_proxy_mode()) is None:
+    def write(x: torch.Tensor, value: torch.Tensor) -> None:
+        if (mode := proxy_tensor.get_proxy_mode()) is None or not is_traced(value):
             return plain.__set__(x, value)
         slot = proxy_tensor.get_proxy_slot(x, mode.tracer, None)
-        is_given = slot is not None and slot.proxy.node.op in ("placeholder", "get_attr")
+        is_given = slot is None or slot.proxy.node.op in ("placeholder", "get_attr")
         if is_given and (x.dtype, x.shape) == (value.dtype, value.shape):
             x.detach().copy_(value)  # so that it counts as a write to an input or to state
         elif is_given:
@@ -98,7 +98,7 @@ def data_attribute() -> Iterator[None]:
             plain.__set__(x, value)
             mode.tracer.tensor_tracker[x] = slot
 
-    with replaced(FakeTensor, "data", property(read, write)):
+    with replaced(torch.Tensor, "data", property(read, write)):
         yield
 
 
@@ -149,9 +149,18 @@ def sparse_constants(notify: Callable[[], Any]) -> Iterator[None]:
 
 @patch("A fake tensor has no NumPy array")
 def numpy_methods(methods: dict[str, Callable[..., Any]]) -> Iterator[None]:
+    """The methods are for traced tensors. A constant gives its own array."""
+
+    def of_constant(method: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
+        with on_real_tensors():
+            return method(x, *args, **kwargs)
+
     with contextlib.ExitStack() as stack:
         for name, method in methods.items():
             stack.enter_context(replaced(FakeTensor, name, method))
+            if plain := getattr(torch.Tensor, name, None):
+                own = functools.partialmethod(functools.partial(of_constant, plain))
+                stack.enter_context(replaced(torch.Tensor, name, own))
         yield
 
 

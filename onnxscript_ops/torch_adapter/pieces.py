@@ -28,7 +28,9 @@ def _counting(name: str) -> Callable[..., Any]:
 class Pieces(tuple[torch.Tensor, ...]):
     meta: dict[str, Any]
 
-    __len__, __iter__, __add__, __mul__ = map(_counting, ("__len__", "__iter__", "__add__", "__mul__"))
+    __len__, __iter__, __add__, __mul__ = map(
+        _counting, ("__len__", "__iter__", "__add__", "__mul__")
+    )
 
     def __getitem__(self, index: Any) -> Any:
         if type(index) is not int or index < 0:

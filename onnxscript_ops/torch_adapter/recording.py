@@ -238,7 +238,12 @@ def calls_watched(this: Recording) -> Iterator[None]:
 def recording(this: Recording) -> Iterator[Recording]:
     token = _active.set(this)
     try:
-        with decisions_recorded(this.ledger), calls_watched(this), sizes_read_from_their_tensors(), pieces_counted():
+        with (
+            decisions_recorded(this.ledger),
+            calls_watched(this),
+            sizes_read_from_their_tensors(),
+            pieces_counted(),
+        ):
             yield this
     finally:
         _active.reset(token)

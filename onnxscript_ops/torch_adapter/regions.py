@@ -117,7 +117,9 @@ class Region:
 
     def before(self) -> Any:
         """The context in which new nodes go in front of it."""
-        return self.tracer.graph.inserting_before(next(iter(self.own_nodes()), self.tracer.graph._root))
+        return self.tracer.graph.inserting_before(
+            next(iter(self.own_nodes()), self.tracer.graph._root)
+        )
 
     def discard(self) -> None:
         for node in reversed(self.own_nodes()):
@@ -157,7 +159,9 @@ def _may_stay_outside(node: Node) -> bool:
 
 def _parameter(graph: torch.fx.Graph, like: Node) -> Node:
     """A body takes no floats, so they come as tensors."""
-    with graph.inserting_before(next((n for n in graph.nodes if n.op != "placeholder"), graph._root)):
+    with graph.inserting_before(
+        next((n for n in graph.nodes if n.op != "placeholder"), graph._root)
+    ):
         node = graph.placeholder(like.name)
     node.target, value = node.name, like.meta.get("val")
     node.meta["val"] = value

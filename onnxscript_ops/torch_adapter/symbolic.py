@@ -77,7 +77,7 @@ def write(
         g = jit_utils.GraphContext(graph, graph.block(), opset, origin, {}, {}, set())
         given = pytree.tree_map_only(Input, lambda x: _input(graph, x), tuple(args))
         returned = function(g, *(_as_value(g, x) if all_values else x for x in given))
-        results = [returned] if isinstance(returned, torch.Value) else list(returned or ())
+        results: Any = [returned] if isinstance(returned, torch.Value) else list(returned or ())
         if not results or not all(isinstance(x, torch.Value) for x in results):
             raise TypeError(f"it returns {returned!r}, and not the results of g.op")
         sizes = {

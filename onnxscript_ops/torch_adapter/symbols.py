@@ -10,7 +10,12 @@ from typing import Any
 import sympy
 import torch
 from torch.fx.experimental.sym_node import _NO_HINT, SymNode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, SLoc, ValueRangesSLoc, uninteresting_files
+from torch.fx.experimental.symbolic_shapes import (
+    ShapeEnv,
+    SLoc,
+    ValueRangesSLoc,
+    uninteresting_files,
+)
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.symbol import SymT, make_symbol
 from torch.utils._sympy.value_ranges import ValueRanges
@@ -128,7 +133,9 @@ def guards(env: ShapeEnv, *, of_kernels: bool) -> Iterator[tuple[Any, str, int]]
     """What a capture that we did not watch has assumed about its inputs' sizes, and where."""
     records = [(guard.expr, guard.sloc.framework_loc, guard.sloc) for guard in env.guards]
     for deferred in env.deferred_runtime_asserts.get(None, ()):
-        outside = (x for x in reversed(deferred.stack.summary()) if x.filename not in uninteresting_files())
+        outside = (
+            x for x in reversed(deferred.stack.summary()) if x.filename not in uninteresting_files()
+        )
         records.append((deferred.expr, next(outside, None), None))
     for formula, frame, place in records:
         if hasattr(frame, "filename") and frames.is_model_code(frame.filename):

@@ -33,7 +33,7 @@ def compiled(module: torch.jit.ScriptModule) -> Any:
 
 def members(compiled: Any) -> list[dict[str, Any]]:
     """Its parameters, its buffers and its children."""
-    kinds = torch._C.ParameterDict, torch._C.BufferDict, torch._C.ModuleDict
+    kinds: Any = torch._C.ParameterDict, torch._C.BufferDict, torch._C.ModuleDict
     return [dict(kind(compiled).items()) for kind in kinds]
 
 
@@ -59,3 +59,8 @@ def fields(tuple_type: Any) -> list[str]:
         text = flat
     names = re.findall(r"(\w+) : ", text)
     return names if len(names) == len(tuple_type.elements()) else []
+
+
+def python_function(node: Any) -> Callable[..., Any]:
+    """What a PythonOp calls. A method under `torch.jit.ignore` comes in a wrapper that binds it."""
+    return getattr(node.pyobj(), "original_fn", node.pyobj())

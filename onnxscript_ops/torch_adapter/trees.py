@@ -56,3 +56,15 @@ def with_children(tree: Any, items: list[Any]) -> Any:
 def is_builtin(tree: Any) -> bool:
     """In `dynamic_shapes`, any other container is written as a list of its items."""
     return pytree._get_node_type(tree) in pytree.BUILTIN_TYPES
+
+
+def register(kind: type, flatten: Any, unflatten: Any) -> None:
+    def with_keys(x: Any) -> Any:
+        items, context = flatten(x)
+        return [(pytree.SequenceKey(index), item) for index, item in enumerate(items)], context
+
+    pytree._private_register_pytree_node(kind, flatten, unflatten, flatten_with_keys_fn=with_keys)
+
+
+def flattener(kind: type) -> Any:
+    return getattr(pytree.SUPPORTED_NODES.get(kind), "flatten_fn", None)

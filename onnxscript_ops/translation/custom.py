@@ -36,8 +36,9 @@ class Bridge:
             return str(x)
         if not isinstance(x, Tensor | Complex | Size):
             return x
-        is_float = isinstance(x, Tensor) and x.weak and x.is_float
-        tensor = leaving(x.to(torch.float32) if is_float else x)
+        if isinstance(x, Tensor) and x.weak and x.is_float:
+            x = x.to(torch.float32)
+        tensor = leaving(x)
         tensor.annotate()
         value = torch_adapter.stock_value(self.recorder, tensor.ir)
         self._scope[value] = tensor

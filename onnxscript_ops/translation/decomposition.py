@@ -13,9 +13,8 @@ from onnxscript_ops.capture import control_flow
 from onnxscript_ops.errors import Refusal
 from onnxscript_ops.registry.calls import leaves, map_leaves
 from onnxscript_ops.torch_adapter import recording, sizes
-from onnxscript_ops.translation import assumptions
 from onnxscript_ops.translation.conformance import conform, unproven_sizes
-from onnxscript_ops.translation.slots import Slot, fakes, values
+from onnxscript_ops.translation.slots import Slot, values
 
 if TYPE_CHECKING:
     from onnxscript_ops.translation.translator import Translator

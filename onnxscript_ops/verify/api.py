@@ -12,6 +12,7 @@ import torch
 
 from onnxscript_ops import runtimes
 from onnxscript_ops.capture.adapters import objects
+from onnxscript_ops.capture.state import KEYWORD
 from onnxscript_ops.verify import breakdown
 from onnxscript_ops.verify.diagnosis import Diagnosis, Settings
 from onnxscript_ops.verify.difference import Tolerance
@@ -23,6 +24,7 @@ from onnxscript_ops.verify.references import provenance
 from onnxscript_ops.verify.references.eager import EagerModel
 from onnxscript_ops.verify.references.reference import RuntimeReference
 from onnxscript_ops.verify.references.replay import Replay
+from onnxscript_ops.verify.references.stateful import Stateful
 from onnxscript_ops.verify.reporting.report import Report, VerificationError
 from onnxscript_ops.verify.verification import Verification
 
@@ -74,13 +76,23 @@ def verify(
     if not args and not kwargs:
         args, kwargs = program.exported_program.example_inputs or ((), {})
     example = tuple(args or ()), dict(kwargs or {})
+    if (state := getattr(program, "_state", None)) is not None:
+        example[1].pop(KEYWORD, None)
+        example[1][KEYWORD] = program.initial_state  # type: ignore[attr-defined]
     arguments = replay.flatten(*objects.opened(example))
     replay.follow_autocast(arguments)
-    eager = None if model is None else EagerModel(model, replay, example)
+
+    def eager(calls: int = 0) -> EagerModel | None:
+        if model is None:
+            return None
+        return EagerModel(Stateful(model, state, calls) if state else model, replay, example)
+
     with Diagnosis(runtime, settings) as diagnosis:
         graph, assumptions = Graph(program.model), getattr(program, "assumptions", [])
-        verification = Verification(diagnosis, graph, replay, arguments, eager, assumptions)
+        verification = Verification(diagnosis, graph, replay, arguments, eager(), assumptions)
         if verification.check_given():
+            if state and state.variables:
+                verification.check_later_calls(len(state.variables), eager)
             if other_sizes:
                 verification.check_other_sizes()
             verification.check_branches(with_other_values=other_sizes)

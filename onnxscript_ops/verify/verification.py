@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from onnxscript_ops import runtimes
@@ -24,6 +24,7 @@ from onnxscript_ops.verify.references.replay import Replay
 from onnxscript_ops.verify.reporting.findings import Culprit, Run
 
 _STOP = "assumption"  # the word in the name of a node that checks one
+_CALLS_IN_A_ROW = 3
 
 
 class Verification:
@@ -62,6 +63,21 @@ class Verification:
             error = refusal.__cause__ or refusal
             raise InputError(f"PyTorch cannot run these inputs: {one_line(error)}.") from error
         return True
+
+    def check_later_calls(self, count: int, after: Callable[[int], EagerModel | None]) -> None:
+        """The last `count` arguments are state. `after(n)` is the model at its n-th call."""
+        arguments, model = self._arguments, self._model
+        try:
+            for calls in range(2, _CALLS_IN_A_ROW + 1):
+                arguments = [*arguments[:-count], *self._replay.run(arguments)[-count:]]
+                self._model = after(calls)
+                if not self._check_other(arguments):
+                    self._diagnosis.note(
+                        f"PyTorch cannot take these inputs {calls} times in a row."
+                    )
+                    return
+        finally:
+            self._model = model
 
     def check_other_sizes(self) -> None:
         resizer = self._resizer

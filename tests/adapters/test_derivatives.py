@@ -52,6 +52,12 @@ ENERGIES = {
     "attention": lambda x: F.scaled_dot_product_attention(*[x[None, None]] * 3),
     "distances": lambda x: torch.cdist(x, WEIGHT),
     "images": lambda x: F.avg_pool2d(F.max_pool2d(image(x), 2), 2),
+    "sampled": lambda x: F.grid_sample(
+        F.pad(WEIGHT[None, None] * x[0], [1] * 4, "replicate"),
+        x[None, None, :, :2].tanh(),
+        align_corners=True,
+    ),
+    "pdist": torch.pdist,
     "resized": lambda x: F.interpolate(image(x), scale_factor=2.0),
 }
 
@@ -106,6 +112,10 @@ TRANSFORMS = {
     "vmap": torch.vmap(lambda x: curve(x).dot(x[:2])),
     "jacobian for each row": torch.vmap(func.jacrev(curve)),
     "hessian for each row": torch.vmap(func.hessian(lambda x: curve(x).sum())),
+    "vmap of layers": torch.vmap(
+        lambda x: F.layer_norm(torch.cat([image(x).flatten(), WEIGHT[0]]), [148])
+    ),
+    "jacobian of a norm": func.jacrev(lambda x: F.layer_norm(x, [4], WEIGHT[0])),
     "jacrev": func.jacrev(curve),
     "jacfwd": func.jacfwd(curve),
     "jvp": lambda x: func.jvp(curve, (x,), (x.cos(),)),
@@ -123,3 +133,8 @@ def test_transforms(name):
 def test_composite_operators_stay_whole_outside_a_transform():
     program = check(lambda x: F.layer_norm(torch.vmap(torch.sin)(x), [4]), 3, 4)
     assert "aten.layer_norm.default" in {n.metadata_props["aten_op"] for n in program.model.graph}
+
+
+def test_a_recurrent_network_beside_a_derivative_is_computed():
+    network = nn.LSTM(4, 4, batch_first=True)
+    check(lambda x: network(x)[0] + gradient(lambda x: network(x)[0])(x), 3, 2, 4)

@@ -61,7 +61,8 @@ def test_an_object_as_input(make, spec):
     assert program.model.graph.inputs[0].shape[0].value == "n"
     assert_close(program(make(other))[0], other.tanh())
     assert example.features is first
-    assert type(example) not in pytree.SUPPORTED_NODES
+    assert_close(torch.onnx.ONNXProgram(program.model, None)(make(other))[0], other.tanh())
+    assert_close(pytree.tree_map(torch.neg, example).features, -first)
 
 
 def test_the_rest_of_an_object_is_constant():
@@ -174,3 +175,18 @@ def test_dicts_bind_by_key():
     assert_close(program(a, b)[0], a - b)
     with pytest.raises(TypeError, match="takes no `d.c`"):
         program({"a": a, "c": b})
+
+
+@pytest.mark.filterwarnings("ignore:.*already registered")
+def test_the_user_can_still_register_a_class():
+    @dataclasses.dataclass
+    class Pair:
+        first: torch.Tensor
+        second: torch.Tensor
+
+    pair = Pair(randn(2), randn(2))
+    for _ in range(2):
+        assert_close(
+            export(lambda p: p.first - p.second, (pair,))(pair)[0], pair.first - pair.second
+        )
+        torch.export.register_dataclass(Pair)

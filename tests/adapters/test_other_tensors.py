@@ -68,6 +68,28 @@ def test_pad_sequence_of_pieces_that_the_data_sizes(side):
     support.check(model, randn(9, 2), tensor([2, 4, 3]), replay=[(randn(9, 2), tensor([8, 1, 0]))])
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("how", ["from a list", "scripted", "traced"])
+def test_other_ways_to_pack(how):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.network = nn.LSTM(3, 4)
+
+        def forward(self, x, lengths):
+            y, (hidden, _) = self.network(pack_padded_sequence(x, lengths, enforce_sorted=False))
+            return pad_packed_sequence(y)[0], hidden
+
+    model, example = Model().eval(), (randn(5, 3, 3), tensor([2, 5, 3]))
+    given = {
+        "from a list": lambda: lambda x, lengths: model(x, lengths.tolist()),
+        "scripted": lambda: torch.jit.script(model),
+        "traced": lambda: torch.jit.trace(model, example),
+    }[how]()
+    other = randn(5, 3, 3), tensor([4, 1, 2])
+    assert_close(export(given, example)(*other), model(*other))
+
+
 def sparse_matrix():
     return (randn(5, 5) * (torch.rand(5, 5) > 0.6)).to_sparse()
 
@@ -103,6 +125,9 @@ def with_numpy(x):
     a = x.detach().cpu().numpy()
     a = np.concatenate([np.clip(a, -1, 1), a[:, ::2] * np.array([2.0, 3.0])], axis=1)
     a[:, 0] = np.linalg.norm(a, axis=1)
+    wider = np.zeros((a.shape[0], 7))
+    wider[:, 1:] = a
+    a = wider
     a += a.mean(axis=0, keepdims=True)
     return (
         torch.from_numpy(a),

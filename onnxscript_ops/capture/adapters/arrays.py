@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +15,8 @@ from torch.overrides import TorchFunctionMode
 
 from onnxscript_ops.capture.adapters import recapture
 from onnxscript_ops.torch_adapter import interception, pytree
+
+_LIBRARIES = ("numpy", "scipy", "torch", "onnx", "onnxscript_ops")
 
 
 def adapting() -> contextlib.AbstractContextManager[None]:
@@ -126,6 +129,14 @@ def _with_arrays(model: torch.nn.Module) -> Iterator[None]:
 
         return convert
 
+    def creating(make: Any) -> Callable[..., Any]:
+        def create(*args: Any, **kwargs: Any) -> Any:  # the model may write traced values to it
+            if sys._getframe(1).f_globals["__name__"].partition(".")[0] in _LIBRARIES:
+                return make(*args, **kwargs)
+            return _call(getattr(interception.numpy_on_tensors(), make.__name__), *args, **kwargs)
+
+        return create
+
     with contextlib.ExitStack() as stack:
         for owner, name, function in [
             (torch, "from_numpy", lambda x: x.tensor if isinstance(x, Array) else from_numpy(x)),
@@ -133,6 +144,7 @@ def _with_arrays(model: torch.nn.Module) -> Iterator[None]:
                 (np, f.__name__, converting(f))
                 for f in (np.array, np.asarray, np.ascontiguousarray)
             ),
+            *((np, f, creating(getattr(np, f))) for f in ("zeros", "ones", "empty", "full")),
         ]:
             stack.enter_context(interception.replaced(owner, name, function))
         stack.enter_context(interception.numpy_methods({"__array_ufunc__": _ufunc}))

@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
+from onnxscript_ops.capture.adapters import packed, script_builtins
 from onnxscript_ops.capture.control_flow import sources
-from onnxscript_ops.capture.adapters import script_builtins
 from onnxscript_ops.torch_adapter import interception, torchscript
 
 _UNBOUNDED = 2**63 - 1
@@ -162,7 +162,7 @@ class _Writer:
         for index, argument in enumerate(op._schema.arguments):
             if argument.kwarg_only:
                 given[index] = f"{_identifier(argument.name)}={given[index]}"
-        self.scope[name := "_" + _identifier(str(op))] = op
+        self.scope[name := "_" + _identifier(str(op))] = packed.OPERATORS.get(op, op)
         return f"{name}({', '.join(given)})"
 
     def _on_sizes(self, node: Any, inputs: list[Any]) -> str | None:
@@ -201,7 +201,7 @@ class _Writer:
             case "PythonOp":
                 tensors, others = iter(given), map(self._literal, node.scalar_args())
                 mixed = (next(tensors if how == "d" else others) for how in node.cconv())
-                return f"{self._literal(node.pyobj())}({', '.join(mixed)})"
+                return f"{self._literal(torchscript.python_function(node))}({', '.join(mixed)})"
             case "ListConstruct":
                 return f"[{listed}]"
             case "DictConstruct":

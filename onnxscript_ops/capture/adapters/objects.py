@@ -6,8 +6,9 @@ import contextlib
 import copy
 import dataclasses
 import enum
+import functools
 import inspect
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from onnxscript_ops import torch_adapter
 from onnxscript_ops.torch_adapter import pytree, trees
 
 _PLAIN = (torch.Tensor, int, float, str, *torch_adapter.SYMBOLS)
+#: For each class that we have registered, the integers in it that are inputs too.
+_counters: dict[type, set[trees.Path]] = {}
 
 
 def opened(tree: Any) -> Any:
@@ -33,7 +36,7 @@ def closed(example: Any, tree: Any) -> Any:
     """The inverse of `opened`: copies of the example's objects, which hold the tree's values."""
     if _is_plain(example):
         return tree
-    if (items := trees.children(example)) is not None:
+    if not _is_listed(example) and (items := trees.children(example)) is not None:
         given = trees.children(tree) or {}
         return trees.with_children(example, list(map(closed, items.values(), given.values())))
     if not tree:
@@ -55,7 +58,7 @@ def closed(example: Any, tree: Any) -> Any:
 
 
 def holds_objects(tree: Any) -> bool:
-    return not all(map(_is_plain, pytree.tree_leaves(tree)))
+    return not all(map(_is_plain, pytree.tree_leaves(tree, _is_listed)))
 
 
 @contextlib.contextmanager
@@ -89,6 +92,53 @@ def opening_outputs(model: torch.nn.Module) -> contextlib.AbstractContextManager
     return model.register_forward_hook(lambda module, args, output: opened_outputs(output))
 
 
+def leave_registered(tree: Any, is_input: Callable[[trees.Path], bool]) -> None:
+    """Register the classes of these inputs with pytree, as the inputs that they give a graph.
+
+    `torch.onnx.ONNXProgram` and the tools round it know no other way into an object.
+    """
+    leaves, structure = pytree.tree_flatten(tree, _is_listed)
+    for path, x in zip(trees.paths(structure), leaves):
+        if not _is_plain(x) and _has_tensors(parts := opened(x)):
+            if not _is_listed(x):
+                trees.register(type(x), _flattened, _Remainder.filled)
+            numbers = (k for k, v in trees.leaves_by_path(parts).items() if type(v) is int)
+            _counters[type(x)] = {keys for keys in numbers if is_input((*path, *keys))}
+
+
+@dataclasses.dataclass
+class _Remainder:
+    """An object without its inputs: a TreeSpec's context."""
+
+    emptied: Any = dataclasses.field(compare=False)
+    structure: Any
+    constants: dict[trees.Path, Any]
+
+    @staticmethod
+    def filled(inputs: Iterable[Any], remainder: _Remainder) -> Any:
+        given, known = iter(inputs), remainder.constants
+        leaves = [known[p] if p in known else next(given) for p in trees.paths(remainder.structure)]
+        return closed(remainder.emptied, remainder.structure.unflatten(leaves))
+
+
+def _flattened(x: Any) -> tuple[list[Any], _Remainder]:
+    leaves, structure = pytree.tree_flatten(opened(x))
+    held = dict(zip(trees.paths(structure), leaves))
+    constants = {
+        path: leaf
+        for path, leaf in held.items()
+        if not isinstance(leaf, torch.Tensor) and path not in _counters[type(x)]
+    }
+    emptied = closed(x, structure.unflatten(map(constants.get, held)))
+    inputs = [leaf for path, leaf in held.items() if path not in constants]
+    return inputs, _Remainder(emptied, structure, constants)
+
+
+def _is_listed(x: Any) -> bool:
+    """Registered by us, and so still an object to our own exports."""
+    return type(x) in _counters and trees.flattener(type(x)) is _flattened
+
+
 def _is_plain(x: Any) -> bool:
     return x is None or isinstance(x, _PLAIN)
 
@@ -106,13 +156,18 @@ def _parts(x: Any) -> dict[Any, Any]:
     is_code = inspect.isroutine(x) or inspect.isclass(x) or inspect.ismodule(x)
     if is_code or isinstance(x, torch.nn.Module | enum.Enum):
         return {}
-    slots = (name for name, held in inspect.getmembers_static(type(x), inspect.ismemberdescriptor))
-    names = [*getattr(x, "__dict__", ()), *(name for name in slots if not name.startswith("__"))]
+    names = [*getattr(x, "__dict__", ()), *_slots(x.__class__)]
     return {name: getattr(x, name) for name in names if hasattr(x, name)}
 
 
+@functools.cache
+def _slots(kind: type) -> list[str]:
+    members = inspect.getmembers_static(kind, inspect.ismemberdescriptor)
+    return [name for name, _ in members if not name.startswith("__")]
+
+
 def _has_tensors(tree: Any) -> bool:
-    return any(isinstance(x, torch.Tensor) for x in pytree.tree_leaves(tree))
+    return any(isinstance(x, torch.Tensor) for x in pytree.tree_leaves(tree, _is_listed))
 
 
 def _opened(tree: Any, enclosing: tuple[int, ...], is_output: bool) -> Any:
@@ -131,4 +186,4 @@ def _opened(tree: Any, enclosing: tuple[int, ...], is_output: bool) -> Any:
         # An output without tensors is for torch.export to take or to refuse.
         return {key: part for key, part in parts.items() if _has_tensors(part)} or x
 
-    return pytree.tree_map(open_one, tree) if holds_objects(tree) else tree
+    return pytree.tree_map(open_one, tree, is_leaf=_is_listed) if holds_objects(tree) else tree

@@ -26,6 +26,8 @@ def adapting() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(interception.sequence_kernels(_pack, _pad_sequence))
         stack.enter_context(redirected(rnn.pad_packed_sequence, _pad_packed))
+        stack.enter_context(redirected(rnn.pack_padded_sequence, _pack_padded))
+        stack.enter_context(redirected(rnn.pack_sequence, _pack_list))
         for network in (nn.LSTM, nn.GRU, nn.RNN):
             forward = _taking_packed(network.forward)
             stack.enter_context(interception.replaced(network, "forward", forward))
@@ -71,6 +73,22 @@ def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor
     return _data(padded, batch_sizes), batch_sizes
 
 
+def _pack_padded(
+    original: Callable[..., Any], input: Tensor, lengths: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """PyTorch would fix the dynamic sizes in a list of lengths."""
+    if isinstance(lengths, list | tuple):
+        lengths = torch.tensor([n.item() if isinstance(n, Tensor) else n for n in lengths])
+    return original(input, lengths, *args, **kwargs)
+
+
+def _pack_list(original: Any, sequences: Sequence[Tensor], enforce_sorted: bool = True) -> Any:
+    lengths = [x.shape[0] for x in sequences]
+    return rnn.pack_padded_sequence(
+        rnn.pad_sequence(list(sequences)), lengths, False, enforce_sorted
+    )
+
+
 def _layout(batch_sizes: Tensor) -> tuple[Tensor, Tensor]:
     if batch_sizes not in _layouts:  # the model was handed a sequence that is packed already
         is_real = torch.arange(batch_sizes[0].item(), device="cpu") < batch_sizes[:, None]
@@ -94,7 +112,7 @@ def _padded(sequence: rnn.PackedSequence) -> Tensor:
 
 
 def _pad_packed(
-    original: Callable[..., Any],
+    original: Any,
     sequence: rnn.PackedSequence,
     batch_first: bool = False,
     padding_value: float = 0.0,
@@ -118,23 +136,26 @@ def _taking_packed(forward: Callable[..., Any]) -> Callable[..., Any]:
     def on_either(self: Any, input: Any, hx: Any = None) -> Any:
         if not isinstance(input, rnn.PackedSequence):
             return forward(self, input, hx)
-        x, (lengths, _) = _padded(input), _layout(input.batch_sizes)
-        widths = [self.proj_size or self.hidden_size] + [self.hidden_size] * (self.mode == "LSTM")
+        batch = _layout(input.batch_sizes)[0].shape[0]
         if hx is None:
             rows = self.num_layers * (1 + self.bidirectional)
-            state = [x.new_zeros(rows, x.shape[1], width) for width in widths]
+            hx = input.data.new_zeros(rows, batch, self.proj_size or self.hidden_size)
+            hx = (hx, hx.new_zeros(rows, batch, self.hidden_size)) if self.mode == "LSTM" else hx
         else:
             hx = self.permute_hidden(hx, input.sorted_indices)
-            state = list(hx) if widths[1:] else [hx]
         params = [weight for layer in self.all_weights for weight in layer]
         settings = self.bias, self.num_layers, self.dropout, self.training, self.bidirectional
-        y, *final = recurrent(self.mode, x, lengths, state, params, *settings)
-        hidden = self.permute_hidden(
-            tuple(final) if final[1:] else final[0], input.unsorted_indices
-        )
-        return input._replace(data=_data(y, input.batch_sizes)), hidden
+        data, *final = _network(self.mode, input.data, input.batch_sizes, hx, params, *settings)
+        hidden = tuple(final) if final[1:] else final[0]
+        return input._replace(data=data), self.permute_hidden(hidden, input.unsorted_indices)
 
     return on_either
+
+
+def _network(mode: str, data: Tensor, batch_sizes: Tensor, hx: Any, *settings: Any) -> list[Tensor]:
+    x, (lengths, _) = _padded(rnn.PackedSequence(data, batch_sizes)), _layout(batch_sizes)
+    y, *final = recurrent(mode, x, lengths, [hx] if isinstance(hx, Tensor) else [*hx], *settings)
+    return [_data(y, batch_sizes), *final]
 
 
 def _pad_sequence(
@@ -155,3 +176,20 @@ def _pad_sequence(
         return nn.functional.pad(x, (0, 0) * (x.ndim - 1) + ends, value=padding_value)
 
     return torch.stack([padded(x) for x in sequences], 0 if batch_first else 1)
+
+
+def _pad_data(data: Tensor, batch_sizes: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
+    return _pad_packed(None, rnn.PackedSequence(data, batch_sizes), *settings)
+
+
+_aten: Any = torch.ops.aten
+#: For TorchScript, whose graphs call the operators themselves.
+OPERATORS: dict[Any, Callable[..., Any]] = {
+    _aten._pack_padded_sequence.default: _pack,
+    _aten._pad_packed_sequence.default: _pad_data,
+    _aten.pad_sequence.default: functools.partial(_pad_sequence, _aten.pad_sequence),
+    **{
+        getattr(_aten, mode.lower()).data: functools.partial(_network, mode)
+        for mode in ("LSTM", "GRU", "RNN_TANH", "RNN_RELU")
+    },
+}

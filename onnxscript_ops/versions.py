@@ -48,7 +48,7 @@ def builds_in(folder: Path) -> list[str]:
     return [
         package.name
         for package in installed
-        if "onnxruntime/__init__.py," in (package.read_text("RECORD") or "")
+        if re.search(r"^onnxruntime/__init__\.py,", package.read_text("RECORD") or "", re.MULTILINE)
     ]
 
 

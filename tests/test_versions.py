@@ -40,6 +40,7 @@ def test_builds_that_overwrote_each_other_are_named_with_the_cure(tmp_path, monk
     (tmp_path / "onnxruntime" / "__init__.py").write_text("InferenceSession = object\n")
     install(tmp_path, "onnxruntime-openvino", "onnxruntime")
     install(tmp_path, "onnxruntime-genai", "onnxruntime_genai")
+    install(tmp_path, "onnxscript", "onnxscript/rewriter/onnxruntime")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "onnxruntime")
     with warnings.catch_warnings(action="error"):

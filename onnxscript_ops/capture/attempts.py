@@ -26,9 +26,12 @@ def until_settled(
     suspects = 0
     while True:
         try:
-            with control_flow.converted(conversion), conversion.attempt() as recording:
-                with tracing.self_contained(recording):
-                    program = trace()
+            with (
+                conversion.attempt() as recording,
+                control_flow.converted(conversion),
+                tracing.self_contained(recording),
+            ):
+                program = trace()
             if not conversion.wants_more:
                 return program
         except Restart:

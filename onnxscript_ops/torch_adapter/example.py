@@ -64,6 +64,11 @@ def _bindings(node: torch.fx.Node, real: Any) -> Iterator[tuple[Any, Any]]:
 
 @contextlib.contextmanager
 def _untraced() -> Iterator[None]:
-    with _disable_current_modes(), torch._C.DisableTorchFunction(), no_python_dispatcher():
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            yield
+    with (
+        _disable_current_modes(),
+        torch._C.DisableTorchFunction(),
+        no_python_dispatcher(),
+        torch.no_grad(),
+        torch.random.fork_rng(devices=[]),
+    ):
+        yield

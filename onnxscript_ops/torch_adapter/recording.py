@@ -122,7 +122,7 @@ class Recording:
         return result
 
     def _without_ones(self, record: Any, mode: Any, x: torch.Tensor, dim: Any = None) -> Any:
-        """A rank is fixed. A dynamic axis that is 1 here is squeezed, unless it must stay dynamic."""
+        """A rank is fixed. A dynamic axis that is 1 here is squeezed, unless it is an input's."""
         axes = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
         for axis in axes if x.ndim else ():
             if isinstance(size := x.shape[axis], torch.SymInt) and self.ledger.value_of(size) == 1:

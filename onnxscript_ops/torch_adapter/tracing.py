@@ -38,9 +38,16 @@ class FixedAxis(Exception):
 @contextlib.contextmanager
 def capturing() -> Iterator[None]:
     """The settings under which `torch.export` captures a model for ONNX."""
-    with size_oblivious(), empty_axes(), in_onnx_export(), innermost_source_lines():
-        with shape_kernels(), shortcuts(), quiet_failures():
-            yield
+    with (
+        size_oblivious(),
+        empty_axes(),
+        in_onnx_export(),
+        innermost_source_lines(),
+        shape_kernels(),
+        shortcuts(),
+        quiet_failures(),
+    ):
+        yield
 
 
 @contextlib.contextmanager

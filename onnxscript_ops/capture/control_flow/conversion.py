@@ -150,7 +150,7 @@ class Conversion:
         return decision.value or decision.number.node.pytype()
 
     def require(self, condition: Any, value: bool, file: str) -> None:
-        """Otherwise the code raises. As an operator's do, PyTorch's demands on sizes go unchecked."""
+        """Or the code raises. PyTorch's own demands on sizes go unchecked, as a kernel's do."""
         ledger = self.recording.ledger
         is_pytorchs = file.startswith(frames.TORCH_FOLDER) or not self.rewrites
         is_needless = is_pytorchs and ledger.value_of(condition) is not None

@@ -1,4 +1,4 @@
-"""Runs one side of a branch, or one pass of a loop, and then undoes what it did to Python's state."""
+"""Runs one side of a branch, or one pass of a loop, and undoes what it did to Python's state."""
 
 from __future__ import annotations
 

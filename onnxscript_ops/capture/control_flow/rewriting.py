@@ -175,7 +175,7 @@ class Rewriter(ast.NodeTransformer):
     def _statement(self, node: ast.stmt, live: frozenset[str], returns: bool = False) -> list[Any]:
         if isinstance(node, ast.Assert):
             error = ast.Call(_load("AssertionError"), [node.msg] if node.msg else [], [])
-            failing = [ast.copy_location(ast.Raise(error, None), node)]
+            failing = [ast.copy_location(ast.Raise(ast.copy_location(error, node), None), node)]
             node = ast.copy_location(ast.If(node.test, [], failing), node)  # type: ignore[arg-type]
         facts = self._facts(node, live)
         live = facts["live"]

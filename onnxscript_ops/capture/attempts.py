@@ -23,7 +23,7 @@ def until_settled(
 ) -> ExportedProgram:
     """Raises what the first capture that could go no further has raised."""
     first_error: Exception | None = None
-    suspects = 0
+    failures = 0
     while True:
         try:
             with (
@@ -41,12 +41,14 @@ def until_settled(
                 conversion.abandon(refusal.site, refusal.reason)
         except Exception as error:
             if not conversion.wants_more and not _wants_frame_of(error, conversion):
-                first_error = first_error or error
-                if not conversion.used or isinstance(error, tracing.FixedAxis):
-                    raise error if isinstance(error, tracing.FixedAxis) else first_error  # noqa: B904
-                suspects += 1
+                if isinstance(error, tracing.FixedAxis):
+                    raise
+                first_error, failures = first_error or error, failures + 1
+                used = [site for site in conversion.used if site not in conversion.abandoned]
+                if not used:
+                    raise first_error  # noqa: B904
                 summary = traceback.format_exception_only(error)[0].splitlines()[0][:200]
-                for site in conversion.used[-1 if suspects <= _MOST_SUSPECTS else 0 :]:
+                for site in set(used[-1 if failures <= _MOST_SUSPECTS else 0 :]):
                     conversion.abandon(site, f"the code after it then fails ({summary})")
         heap.undo()
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from onnxscript_ops.capture.control_flow import bytecode, paths
-from onnxscript_ops.capture.control_flow.conversion import Undecided, current
+from onnxscript_ops.capture.control_flow.conversion import Restart, Undecided, current
 from onnxscript_ops.capture.control_flow.lists import DynamicList
 from onnxscript_ops.capture.control_flow.merging import Exit, Merger, Mismatch, filled
 from onnxscript_ops.capture.control_flow.paths import Path, State
@@ -67,6 +67,12 @@ def branch(site: Any, test: Any, then: Block, otherwise: Block) -> Any:
         return _merged(state, condition, sides)
     except Mismatch as mismatch:
         site.give_up(str(mismatch))
+    if site.can_take_tail and conversion.want_tail(site):
+        raise Restart
+    if site.can_take_tail and conversion.forks:
+        for path in reversed(sides):
+            path.region.discard()
+        raise Undecided(condition)
     answer = conversion.recording.ledger.example_of(condition)
     return _only(state, sides, answer, lambda: conversion.assume(condition, answer))
 
@@ -148,6 +154,8 @@ def _are_flags_from_outside(pair: tuple[Any, Any], sides: Sequence[Path]) -> boo
 
 def _choice(condition: Any, a: Any, b: Any) -> Any:
     """`a if condition else b`, as a formula that PyTorch can reason about."""
+    a = True if paths.are_equal(a, condition) else a
+    b = False if paths.are_equal(b, condition) else b
     if a is True or b is False:
         other = b if a is True else a
         if isinstance(other, bool):

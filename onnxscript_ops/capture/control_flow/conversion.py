@@ -24,6 +24,8 @@ from onnxscript_ops.torch_adapter.recording import Recording, Unconvertible
 
 #: Until the graph has so many nodes, it is cheaper to start again than to look for more to rewrite.
 _FEW_NODES = 100
+#: Each doubles the cost of the rest of its function.
+_MOST_TAILS = 3
 _current: contextvars.ContextVar[Conversion] = contextvars.ContextVar("conversion")
 
 
@@ -56,6 +58,7 @@ class Conversion:
         self.abandoned: dict[Any, str] = {}
         #: Why the decisions on a line were left to a check, by file and line.
         self.reasons: dict[tuple[str, int], str] = {}
+        self._tails: dict[Any, set[Any]] = collections.defaultdict(set)
 
     @contextlib.contextmanager
     def attempt(self, *, learns: bool = True) -> Iterator[Recording]:
@@ -84,6 +87,16 @@ class Conversion:
         is_new = definition not in self._installed or not spans <= self._installed[definition]
         self.wants_more |= is_new
         return is_new
+
+    def want_tail(self, site: Any) -> bool:
+        """Have the rest of the function moved into a branch. False if that is not to be tried."""
+        definition = sources.definition_at(site.file, site.position)
+        tails = self._tails[definition]
+        if definition is None or site in tails or len(tails) == _MOST_TAILS:
+            return False
+        tails.add(site)
+        self.wanted.setdefault(definition, set()).add(tuple(site.position))
+        return True
 
     def abandon(self, site: Any, reason: str) -> None:
         """Without a site, it is all that were used."""

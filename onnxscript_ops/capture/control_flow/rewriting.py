@@ -15,7 +15,7 @@ import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from onnxscript_ops.capture.control_flow import liveness
+from onnxscript_ops.capture.control_flow import liveness, tails
 from onnxscript_ops.capture.control_flow.liveness import within
 from onnxscript_ops.capture.heap import GENERATED
 
@@ -79,7 +79,11 @@ def _load(name: str) -> ast.Name:
 
 
 class Rewriter(ast.NodeTransformer):
-    """`site(node, **facts)` gives the string that will be replaced by that node's Site."""
+    """`site(node, **facts)` gives the string that will be replaced by that node's Site.
+
+    `deciding` has the spans of the expressions that decide inside, and of the `if` statements whose
+    sides could not be merged.
+    """
 
     def __init__(
         self,
@@ -100,7 +104,10 @@ class Rewriter(ast.NodeTransformer):
             self._rewrite_statements(function)
 
     def _rewrite_statements(self, function: ast.FunctionDef) -> None:
-        body = function.body
+        last = ast.copy_location(ast.Return(None), function.body[-1])
+        body = tails.duplicated(
+            [*function.body, last], lambda x: isinstance(x, ast.If) and span(x) in self._deciding
+        )
         declarations = [
             node for node in within(body) if isinstance(node, ast.Global | ast.Nonlocal)
         ]
@@ -114,11 +121,10 @@ class Rewriter(ast.NodeTransformer):
             node for node in within(body) if isinstance(node, ast.If | ast.For | ast.While)
         )
         self._lists = {node: liveness.own_lists(body, node) for node in branching}
-        last = ast.copy_location(ast.Return(None), body[-1])
         # A nested function can assign only those variables that this one is seen to have.
         targets: Any = [ast.Name(name, ast.Store()) for name in sorted(self._assigned - outside)]
         never = [ast.If(ast.Constant(False), [ast.Assign(targets, ast.Constant(None))], [])]
-        block, name = self._define(self._block([*body, last], frozenset()), function)
+        block, name = self._define(self._block(body, frozenset()), function)
         result = self._call("result", function, ast.Call(name, [], []))
         function.body = [*declarations, *never * bool(targets), block, ast.Return(result)]
 
@@ -179,8 +185,12 @@ class Rewriter(ast.NodeTransformer):
             node = ast.copy_location(ast.If(node.test, [], failing), node)  # type: ignore[arg-type]
         facts = self._facts(node, live)
         live = facts["live"]
-        if isinstance(node, ast.If):
+        if tails.is_fork(node):
+            parts = [self._define(self._block(node.body, live), node)]  # type: ignore[attr-defined]
+            call = self._call("forked", node, parts[0][1], **facts)
+        elif isinstance(node, ast.If):
             test = self._test(node.test)
+            facts["can_take_tail"] = True
             if _only_raises(node.body) or _only_raises(node.orelse):
                 facts["raising"] = _only_raises(node.body)
             parts = [

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import dis
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
@@ -33,6 +34,12 @@ class Site:
     lists: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
     #: The answer after which a branch does nothing but raise.
     raising: bool | None = dataclasses.field(default=None, compare=False)
+    #: Whether the rest of the function may be moved into its sides.
+    can_take_tail: bool = dataclasses.field(default=False, compare=False)
+
+    @property
+    def position(self) -> dis.Positions:
+        return dis.Positions(*self.key[0])
 
     def give_up(self, reason: str) -> None:
         current().reasons[self.file, self.line] = reason

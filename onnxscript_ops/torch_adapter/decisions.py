@@ -155,8 +155,8 @@ class Ledger:
         on_data = not fact.free_symbols <= env.backed_var_to_val.keys()
         if self.learns and (on_data or fact.has(sympy.Eq)) and fact.free_symbols:
             _defer(env, fact, "")
-            for symbol, formula in env.replacements.items():
-                if symbol not in self.fixed and env.replace(formula).is_number:
+            for symbol in symbols.required_axes(env).keys() - self.fixed.keys():
+                if symbols.is_settled(env, env.replace(symbol)):
                     frame = deciding_frame(outside_torch=True)
                     self.fixed[symbol] = frame.f_code.co_filename, frame.f_lineno
 

@@ -135,8 +135,9 @@ def no_solving_of_guards(this: recording.Recording) -> Iterator[None]:
     def check_axes(fake_mode: Any, **unused: Any) -> None:
         env = fake_mode.shape_env
         for symbol, (source, axis) in symbols.required_axes(env).items():
-            if (size := env.replace(symbol)).is_number:
-                raise FixedAxis(source, axis, int(size), this.ledger.fixed.get(symbol))
+            if symbols.is_settled(env, formula := env.replace(symbol)):
+                size = int(env.bound_sympy(formula).lower)
+                raise FixedAxis(source, axis, size, this.ledger.fixed.get(symbol))
 
     def finish(module: torch.fx.GraphModule, signature: Any) -> Any:
         for node in reversed(module.graph.nodes):

@@ -44,10 +44,15 @@ def export(model, *args, dynamic=None, **options):
     )
 
 
-def run(program, *args, threads=1):
+def loaded(program, threads=1):
+    """A function that runs the graph."""
     names = [value.name for value in program.model.graph.inputs]
     session = runtimes.resolve().load(ir.to_proto(program.model), threads=threads)
-    return session.run(dict(zip(names, as_onnx(args), strict=True)))
+    return lambda *args: session.run(dict(zip(names, as_onnx(args), strict=True)))
+
+
+def run(program, *args, threads=1):
+    return loaded(program, threads)(*args)
 
 
 def check(model, *args, replay=(), threads=1, rtol=None, atol=None, **options):

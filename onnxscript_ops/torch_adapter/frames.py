@@ -15,7 +15,8 @@ _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 #: The parts of PyTorch that are models' code rather than the tracer's.
 _MODELS = tuple(
     os.path.join(TORCH_FOLDER, *part.split("/"))
-    for part in "ao/nn/ distributions/ functional.py masked/ nn/ signal/".split()
+    for part in """ao/nn/ distributions/ functional.py masked/ nn/ signal/
+        _higher_order_ops/scan.py""".split()
 )
 
 

@@ -11,12 +11,14 @@ from unittest import mock
 
 import torch
 import torch.utils.checkpoint
+from torch._higher_order_ops import utils as hop_utils
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorConverter
 from torch.fx.experimental import proxy_tensor
 from torch.utils import _python_dispatch
 
+from onnxscript_ops.torch_adapter import recording
 from onnxscript_ops.torch_adapter.patches import patch
-from onnxscript_ops.torch_adapter.redirection import redirected
+from onnxscript_ops.torch_adapter.redirection import redirected, rerouted
 
 
 @contextlib.contextmanager
@@ -120,6 +122,29 @@ def shapes_as_tensors() -> Iterator[None]:
         replaced(torch, "_shape_as_tensor", lambda x: torch.tensor([*x.shape], dtype=torch.long)),
         replaced(torch, "_reshape_from_tensor", lambda x, shape: x.reshape(shape.tolist())),
     ):
+        yield
+
+
+@patch("A symbolic integer is no index in an assignment, nor beside a tensor")
+def subscripts(simplify: Callable[[torch.Tensor, Any], tuple[torch.Tensor, Any]]) -> Iterator[None]:
+    def reroute(function: Any, args: Any, kwargs: Any) -> Any:
+        if function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
+            args = *simplify(*args[:2]), *args[2:]
+        return function, args, kwargs
+
+    with rerouted(reroute):
+        yield
+
+
+@patch("Dynamo traces the sides of `torch.cond`, and follows the example at their own branches")
+def conds(adapter: Callable[..., Any]) -> Iterator[None]:
+    compiled = hop_utils._hop_compile_and_call
+
+    def called(function: Any, args: Any, kwargs: Any = None) -> Any:
+        is_cond = function.__name__ == "_cond_op_wrapper" and recording.active() is not None
+        return adapter(*args) if is_cond else compiled(function, args, kwargs)
+
+    with mock.patch.object(hop_utils, "_hop_compile_and_call", called):
         yield
 
 

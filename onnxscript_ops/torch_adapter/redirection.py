@@ -1,4 +1,4 @@
-"""Replaces a Python function for a while, under every name that it has been imported as."""
+"""Replaces a function for a while, under every name that it has been imported as."""
 
 from __future__ import annotations
 
@@ -7,6 +7,9 @@ import functools
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
+
+from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler as Handler
 
 
 def _forwarding(*args: Any, **kwargs: Any) -> Any:
@@ -29,3 +32,9 @@ def redirected(function: Any, replacement: Callable[..., Any]) -> Iterator[None]
         yield
     finally:
         function.__code__, function.__dict__ = code, attributes
+
+
+def rerouted(reroute: Callable[[Any, Any, Any], Any]) -> contextlib.AbstractContextManager[Any]:
+    """For PyTorch's functions: `reroute(function, args, kwargs)` gives those that are to be used."""
+    override = Handler._override
+    return mock.patch.object(Handler, "_override", lambda self, *x: override(self, *reroute(*x)))

@@ -206,11 +206,11 @@ def as_tensor(number: Any, kind: type = float) -> torch.Tensor:
     return result
 
 
-def as_number(this: Recording, x: torch.Tensor, example: Any, is_size: bool = False) -> Any:
+def as_number(this: Recording, x: torch.Tensor, example: Any, is_non_negative: bool = False) -> Any:
     """`x.item()`, given what that is at the sizes that are being traced, if that is known."""
     env = x.fake_mode.shape_env  # type: ignore[attr-defined]
     kind = next(kind for kind, dtype in _DTYPES.items() if dtype == x.dtype)
-    number = symbols.new_number(env, kind, example, symbols.SIZE_RANGE if is_size else None)
+    number = symbols.new_number(env, kind, example, symbols.SIZE_RANGE if is_non_negative else None)
     if kind is float and example is not None:
         this.ledger.data[number.node.expr] = sympy.Float(example)
     _call(aten.item.default, (node_of(x),), number)
@@ -241,7 +241,9 @@ def carry(initial: torch.Tensor, value: torch.Tensor) -> Node:
     return _call(aten.alias.default, (node_of(initial),), value)
 
 
-def cond(condition: Any, sides: Sequence[tuple[Region, list[Node]]], results: Any) -> None:
+def cond(
+    condition: Any, sides: Sequence[tuple[Region, list[Node]]], results: Any, is_explicit: bool
+) -> None:
     """Replace two regions, each with the nodes that it gives, by one cond that gives `results`."""
     outer = list(dict.fromkeys(x for region, given in sides for x in region.reads(given)))
     bodies = [region.body((), outer, given) for region, given in sides]
@@ -253,7 +255,9 @@ def cond(condition: Any, sides: Sequence[tuple[Region, list[Node]]], results: An
         return
     names = [_attribute(*pair) for pair in zip(bodies, ("true_graph_", "false_graph_"))]
     operands = node_of(condition), *names, _operands(outer)
-    _call(torch.ops.higher_order.cond, operands, tuple(results)).meta[CONVERTED] = True
+    node = _call(torch.ops.higher_order.cond, operands, tuple(results))
+    if not is_explicit:
+        node.meta[CONVERTED] = True
 
 
 def while_loop(region: Region, carried: list[Node], given: list[Node], results: Any) -> None:

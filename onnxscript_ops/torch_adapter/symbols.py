@@ -69,7 +69,10 @@ def new_number(env: ShapeEnv, kind: type, example: Any, bounds: ValueRanges | No
     """A SymInt, SymBool or SymFloat that nothing is known about but its bounds."""
     if kind is float:
         with env.ignore_fresh_unbacked_symbols():
-            return env.create_unbacked_symfloat()
+            number = env.create_unbacked_symfloat()
+        if bounds is not None:
+            env.var_to_range[number.node.expr] = ValueRanges(float(bounds.lower), sympy.oo)
+        return number
     hint = _NO_HINT if example is None else kind(example)
     example = None if example is None else int(example)
     if kind is bool:

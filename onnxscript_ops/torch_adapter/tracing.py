@@ -11,6 +11,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch._ops import HigherOrderOperator
 from torch.export import Dim, _trace, dynamic_shapes
 from torch.fx.experimental import proxy_tensor
 from torch.onnx._internal.exporter import _flags
@@ -21,7 +22,7 @@ from onnxscript_ops.torch_adapter.frames import deciding_frame
 from onnxscript_ops.torch_adapter.patches import patch
 from onnxscript_ops.torch_adapter.shape_kernels import shape_kernels
 from onnxscript_ops.torch_adapter.shortcuts import shortcuts
-from onnxscript_ops.torch_adapter.sizes import empty_axes
+from onnxscript_ops.torch_adapter.sizes import CONSTANT_SIZES, empty_axes
 
 #: In the `meta` of a program's module: all that it assumes is among its nodes, or in this list.
 SELF_CONTAINED = "onnxscript_ops_self_contained"
@@ -53,7 +54,12 @@ def capturing() -> Iterator[None]:
 @contextlib.contextmanager
 def self_contained(this: recording.Recording) -> Iterator[None]:
     """Inside `capturing`, for one non-strict capture."""
-    with recording.recording(this), no_solving_of_guards(this), assignments_left_to_us():
+    with (
+        recording.recording(this),
+        no_solving_of_guards(this),
+        assignments_left_to_us(),
+        nested_bodies_kept(),
+    ):
         yield
 
 
@@ -132,7 +138,10 @@ def no_solving_of_guards(this: recording.Recording) -> Iterator[None]:
             dynamic_shapes._tree_map_with_path(note, named, by_name)
         return made
 
-    def check_axes(fake_mode: Any, **unused: Any) -> None:
+    def check_axes(fake_mode: Any, gm: torch.fx.GraphModule, **unused: Any) -> None:
+        for node in gm.graph.find_nodes(op="get_attr"):  # left by regions that were discarded
+            if not node.users:
+                gm.graph.erase_node(node)
         env = fake_mode.shape_env
         for symbol, (source, axis) in symbols.required_axes(env).items():
             if symbols.is_settled(env, formula := env.replace(symbol)):
@@ -171,6 +180,18 @@ def assignments_left_to_us() -> Iterator[None]:
         mock.patch.object(_trace, "register_buffer_assignment_hook", lambda *_: None),
         mock.patch.object(_trace, "_detect_attribute_assignment", contextlib.nullcontext),
     ):
+        yield
+
+
+@patch("Inside a body, PyTorch drops a branch or a loop that only writes or checks.")
+def nested_bodies_kept() -> Iterator[None]:
+    is_impure = torch.fx.Node.is_impure
+
+    def is_kept(node: torch.fx.Node, *args: Any, **kwargs: Any) -> bool:
+        has_bodies = isinstance(node.target, HigherOrderOperator)
+        return has_bodies or CONSTANT_SIZES in node.meta or is_impure(node, *args, **kwargs)
+
+    with mock.patch.object(torch.fx.Node, "is_impure", is_kept):
         yield
 
 

@@ -9,8 +9,10 @@ import torch
 
 from onnxscript_ops.capture.adapters import (
     arrays,
+    conditionals,
     derivatives,
     flex,
+    indexing,
     interpolation,
     objects,
     packed,
@@ -22,12 +24,24 @@ from onnxscript_ops.capture.adapters import (
 from onnxscript_ops.torch_adapter import interception
 from onnxscript_ops.torch_adapter.jagged import jagged_tensors
 
+_WAITING = (
+    arrays,
+    conditionals,
+    derivatives,
+    flex,
+    indexing,
+    interpolation,
+    packed,
+    sparse,
+    symbolic,
+)
+
 
 @contextlib.contextmanager
 def adapted(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
     """Each adapter waits at the calls that it serves, and costs other models nothing."""
     with contextlib.ExitStack() as stack:
-        for adapter in (arrays, derivatives, flex, interpolation, packed, sparse, symbolic):
+        for adapter in _WAITING:
             stack.enter_context(adapter.adapting())
         stack.enter_context(interception.data_attribute())
         stack.enter_context(jagged_tensors(lambda: recapture.need(derivatives.whole_forward)))

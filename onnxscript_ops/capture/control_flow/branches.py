@@ -134,7 +134,7 @@ def _merged(state: State, condition: torch.SymBool, sides: Sequence[Path]) -> An
             given.append((path.region, [regions.node_of(x.contiguous()) for x in tensors[-1]]))
     taken = this.ledger.value_of(condition)
     outputs = [_either(a, b, taken, pair) for a, b, pair in zip(*tensors, pairs)]
-    regions.cond(condition, given, outputs)
+    regions.cond(condition, given, outputs, site.is_explicit)
     values = {x: _choice(condition, x.first, x.second) for x in flags}
     for varying, output, pair, *sources in zip(others, outputs, pairs, *tensors):
         this.may_share(site, [output, *sources])

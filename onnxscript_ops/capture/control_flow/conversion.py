@@ -166,7 +166,7 @@ class Conversion:
         """Or the code raises. PyTorch's own demands on sizes go unchecked, as a kernel's do."""
         ledger = self.recording.ledger
         is_pytorchs = file.startswith(frames.TORCH_FOLDER) or not self.rewrites
-        is_needless = is_pytorchs and ledger.value_of(condition) is not None
+        is_needless = is_pytorchs and condition.node.hint is not None
         if not is_needless:
             self._note(condition, value)
         ledger.check(condition, value, None if is_needless else Kind.ASSERTED)

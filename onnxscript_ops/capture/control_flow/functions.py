@@ -28,6 +28,8 @@ def symbolic_form(site: Any, function: Any) -> Any:
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", None)
     if isinstance(owner, torch.Tensor) and name in _METHODS:
         form = functools.partial(_METHODS[name], site, owner)
+    elif isinstance(owner, torch.Size) and name == "numel":
+        form = functools.partial(math.prod, owner)
     elif function is builtins.min or function is builtins.max:  # torch.export has its own
         form = functools.partial(_extreme, site, function is builtins.min)
     elif id(function) in _FORMS:
@@ -142,6 +144,8 @@ def _mapped(site: Any, function: Any, *sequences: Any) -> Any:
 def _total(site: Any, items: Any, start: Any = 0) -> Any:
     if not isinstance(items, DynamicList):
         return NotImplemented
+    if items.has_numbers:
+        return start + items.stacked().sum().item()
     rows = start + items.stacked()[:0] if isinstance(start, int) else items.stacked()
     return start + items.stacked().sum(0, dtype=rows.dtype)
 
@@ -163,15 +167,23 @@ _form_of(all)(functools.partial(_logical, is_all=True))
 _form_of(any)(functools.partial(_logical, is_all=False))
 
 
+def _stacked(items: Any) -> torch.Tensor:
+    return items.stacked() if isinstance(items, DynamicList) else items
+
+
 def _extreme(site: Any, is_min: bool, *args: Any, **options: Any) -> Any:
     items = args[0] if len(args) == 1 else args
-    if options or not isinstance(items, list | tuple) or not items:
+    if options:
         return NotImplemented
-    if not any(isinstance(x, SYMBOLS) for x in items) or any(map(torch.is_tensor, items)):
-        return NotImplemented
+    if isinstance(items, DynamicList) or (isinstance(items, torch.Tensor) and items.ndim == 1):
+        extreme = (torch.amin if is_min else torch.amax)(_stacked(items), 0)
+        return extreme.item() if getattr(items, "has_numbers", False) else extreme
+    items = list(items)
+    if not any(isinstance(x, SYMBOLS) or torch.is_tensor(x) for x in items):
+        return (builtins.min if is_min else builtins.max)(items)
 
     def pick(a: Any, b: Any) -> Any:
-        if regions.kind_of(a) is regions.kind_of(b):
+        if regions.kind_of(a) is regions.kind_of(b) in (int, float):
             return (torch.sym_min if is_min else torch.sym_max)(a, b)
         return branch(site, b < a if is_min else b > a, lambda: b, lambda: a)
 
@@ -188,9 +200,17 @@ def _through_tensors(plain: Callable[..., Any], on_tensors: Callable[..., Any]) 
         this = current().recording
         examples = [this.ledger.value_of(x) for x in args]
         example = None if None in examples else float(plain(*examples))
-        return regions.as_number(this, on_tensors(*map(regions.as_tensor, args)), example)
+        result = on_tensors(*map(regions.as_tensor, args))
+        return regions.as_number(this, result, example, _is_non_negative(plain.__name__, *args))
 
     return form
+
+
+def _is_non_negative(function: str, x: Any, base: Any = 2) -> bool:
+    """Wherever Python has a result. So `2 ** ceil(log2(n))` is known to be an int."""
+    if function in ("log", "log2", "log10"):
+        return regions.kind_of(x) is int and isinstance(base, int | float) and base > 1
+    return function in ("sqrt", "exp")
 
 
 def _logarithm(x: torch.Tensor, base: torch.Tensor | None = None) -> torch.Tensor:
@@ -254,4 +274,40 @@ def _unbound(site: Any, x: torch.Tensor, dim: int = 0) -> Any:
     return lists.rows_of(site, x.movedim(dim, 0)) if is_dynamic else NotImplemented
 
 
-_METHODS: dict[Any, Any] = {"equal": _equal, "allclose": _all_close, "unbind": _unbound}
+def _listed(site: Any, x: torch.Tensor) -> Any:
+    is_dynamic = x.ndim == 1 and lists.is_dynamic(x)
+    return lists.rows_of(site, x, as_numbers=True) if is_dynamic else NotImplemented
+
+
+@_form_of(torch.split)
+def _split(site: Any, x: torch.Tensor, sizes: Any = None, dim: int = 0, **named: Any) -> Any:
+    if not isinstance(sizes, DynamicList):
+        return NotImplemented
+    ends = sizes.stacked().cumsum(0)
+    starts = ends - sizes.stacked()
+    return DynamicRange(
+        sizes.length, lambda i: torch.ops.aten.slice(x, dim, starts[i].item(), ends[i].item())
+    )
+
+
+@_form_of(torch.tensor, torch.as_tensor)
+def _tensor(site: Any, items: Any, dtype: Any = None, **options: Any) -> Any:
+    if not isinstance(items, DynamicList):
+        return NotImplemented
+    x = items.stacked() if items.has_numbers else items.stacked().reshape(items.length)
+    is_python_float = items.has_numbers and x.is_floating_point()
+    return x.to(dtype or (torch.get_default_dtype() if is_python_float else x.dtype), copy=True)
+
+
+@_form_of(list, tuple)
+def _copied(site: Any, items: Any) -> Any:
+    return items[:] if isinstance(items, DynamicList) and items.axis is None else NotImplemented
+
+
+_METHODS: dict[Any, Any] = {
+    "allclose": _all_close,
+    "equal": _equal,
+    "split": _split,
+    "tolist": _listed,
+    "unbind": _unbound,
+}

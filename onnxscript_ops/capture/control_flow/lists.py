@@ -10,9 +10,11 @@ import torch
 
 from onnxscript_ops.capture.control_flow.conversion import current
 from onnxscript_ops.capture.heap import UNDEFINED
-from onnxscript_ops.torch_adapter import regions, symbols
+from onnxscript_ops.torch_adapter import SYMBOLS, regions, symbols
+from onnxscript_ops.torch_adapter.pieces import Pieces
 from onnxscript_ops.torch_adapter.recording import Unconvertible
 
+NUMBERS = (bool, int, float, *SYMBOLS)
 _JOINS = (torch.cat, torch.concat, torch.concatenate)
 
 
@@ -33,7 +35,10 @@ class DynamicRange:
         return int(self.indexed.length)
 
     def __getitem__(self, index: Any) -> Any:
-        return list(self)[index]
+        is_position = isinstance(index, int | torch.SymInt) and index >= 0
+        if is_position and not index < self.indexed.length:
+            raise IndexError("index out of range")
+        return self.indexed.item(index) if is_position else list(self)[index]
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.indexed.item, range(len(self)))
@@ -44,7 +49,10 @@ def indexed(sequence: Any) -> Indexed | None:
     if isinstance(sequence, DynamicRange):
         return sequence.indexed
     if isinstance(sequence, DynamicList):
-        sequence = sequence.stacked()
+        rows = rows_of(sequence.site, sequence.stacked(), sequence.has_numbers)
+        return Indexed(rows.length, rows.__getitem__)
+    if isinstance(sequence, Pieces):
+        return Indexed(sequence.length(), sequence.at)
     if isinstance(sequence, torch.Tensor) and sequence.ndim:
         return Indexed(sequence.shape[0], functools.partial(sequence.select, 0))
     if isinstance(sequence, range):
@@ -55,7 +63,7 @@ def indexed(sequence: Any) -> Indexed | None:
 def is_dynamic(sequence: Any) -> bool:
     if isinstance(sequence, torch.Tensor):
         return sequence.ndim > 0 and isinstance(sequence.shape[0], torch.SymInt)
-    return isinstance(sequence, DynamicRange | DynamicList)
+    return isinstance(sequence, DynamicRange | DynamicList | Pieces)
 
 
 class _Items:
@@ -86,14 +94,17 @@ class DynamicList(list[Any]):
 
     #: For `Heap`.
     is_state = True
+    tensor: Any = UNDEFINED
 
     def __init__(self, site: Any, items: Iterable[Any] = ()) -> None:
         super().__init__([_Items(self)])
-        self.site, self.axis, self.tensor = site, None, UNDEFINED
+        self.site, self.axis = site, None
+        #: Whether the items are Python's numbers, and not tensors.
+        self.has_numbers = False
         self.extend(items)
 
-    def emptied(self) -> DynamicList:
-        return DynamicList(self.site)
+    def parts(self) -> dict[str, Any]:
+        return {"axis": self.axis, "has_numbers": self.has_numbers, "tensor": self.tensor}
 
     @property
     def length(self) -> Any:
@@ -106,8 +117,12 @@ class DynamicList(list[Any]):
     clear = copy = count = index = insert = pop = remove = reverse = sort = _refuse  # type: ignore[assignment]
 
     def append(self, x: Any) -> None:
-        if not isinstance(x, torch.Tensor):
+        is_number = isinstance(x, NUMBERS)
+        if self.tensor is UNDEFINED:
+            self.has_numbers = is_number
+        if is_number != self.has_numbers or not (is_number or isinstance(x, torch.Tensor)):
             self._refuse()
+        x = regions.as_tensor(x, regions.kind_of(x)) if is_number else x
         if self.axis is None and (axes := varying_axes(x)):
             self.join_along(axes[0])
         piece = x[None] if self.axis is None else x
@@ -150,18 +165,18 @@ class DynamicList(list[Any]):
         return bool(self.length)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.stacked())
+        return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: Any) -> Any:
         if not isinstance(index, slice):
-            return self.stacked()[index]
-        backwards = index == slice(None, None, -1)
-        return rows_of(self.site, self.stacked().flip(0) if backwards else self.stacked()[index])
+            return self.stacked()[index].item() if self.has_numbers else self.stacked()[index]
+        rows = self.stacked().flip(0) if index == slice(None, None, -1) else self.stacked()[index]
+        return rows_of(self.site, rows, self.has_numbers)
 
 
-def rows_of(site: Any, tensor: torch.Tensor) -> DynamicList:
+def rows_of(site: Any, tensor: torch.Tensor, as_numbers: bool = False) -> DynamicList:
     rows = DynamicList(site)
-    rows.tensor = tensor
+    rows.tensor, rows.has_numbers = tensor, as_numbers
     return rows
 
 

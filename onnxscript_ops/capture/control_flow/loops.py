@@ -103,6 +103,7 @@ def _repeat(site: Any, loop: Any, test: Block, one_pass: Block) -> None:
                 except Mismatch as mismatch:
                     if (in_line := in_line + 1) > _MOST_PASSES_IN_LINE:
                         raise Unconvertible(site, str(mismatch)) from None
+                    site.give_up(f"its first pass is unlike the others: {mismatch}")
             if not conversion.assume(loop.goes_on):
                 return
         step()

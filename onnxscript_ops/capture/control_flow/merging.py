@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from onnxscript_ops.capture.control_flow.lists import NUMBERS, DynamicList
 from onnxscript_ops.capture.heap import UNDEFINED, Heap
 from onnxscript_ops.torch_adapter import SYMBOLS, regions, trees
 
-NUMBERS = (bool, int, float, *SYMBOLS)
 _CONSTANTS = (str, bytes, complex, range, slice, enum.Enum, torch.device, frozenset)
 _OPAQUE = (torch.Tensor, enum.Enum, types.ModuleType, *SYMBOLS)
 
@@ -105,9 +105,11 @@ class Merger:
 def _parts(x: Any) -> dict[Any, Any] | None:
     if isinstance(x, tuple):
         return dict(enumerate(x))
+    if isinstance(x, DynamicList):
+        return x.parts()
     if type(x) is list or isinstance(x, dict):
         return trees.children(x)
-    is_record = hasattr(x, "__dict__") and not isinstance(x, _OPAQUE) and not callable(x)
+    is_record = hasattr(x, "__dict__") and not isinstance(x, (list, *_OPAQUE)) and not callable(x)
     return dict(vars(x)) if is_record and x is not UNDEFINED else None
 
 
@@ -157,6 +159,6 @@ def _rebuilt(like: Any, parts: dict[Any, Any]) -> Any:
         return getattr(type(like), "_make", type(like))(list(parts.values()))
     if type(like) is list or isinstance(like, dict):
         return trees.with_children(like, list(parts.values()))
-    twin = like.emptied() if isinstance(like, list) else copy.copy(like)  # type: ignore[attr-defined]
+    twin = DynamicList(like.site) if isinstance(like, DynamicList) else copy.copy(like)
     vars(twin).update(parts)
     return twin

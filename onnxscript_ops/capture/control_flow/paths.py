@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import types
 from collections.abc import Callable
 from typing import Any
@@ -86,13 +87,13 @@ class State:
                     steps[place] = lambda place=place, items=items: self.heap.write(  # type: ignore[misc]
                         {place: DynamicList(self.site, items)}
                     )
-        for items in self.heap.seen.values():
-            if isinstance(items, DynamicList) and items.axis is None:
-                for path in paths:
-                    if (
-                        axis := path.changes.get(place := Place(id(vars(items)), "axis"))
-                    ) is not None:
-                        steps[place] = lambda items=items, axis=axis: items.join_along(axis)  # type: ignore[misc]
+        for items in (x for x in self.heap.seen.values() if isinstance(x, DynamicList)):
+            axis, numbers = (Place(id(vars(items)), key) for key in ("axis", "has_numbers"))
+            for changes in (path.changes for path in paths):
+                if items.axis is None and axis in changes:
+                    steps[axis] = functools.partial(items.join_along, changes[axis])
+                if changes.get(numbers):
+                    steps[numbers] = functools.partial(self.heap.write, {numbers: True})
         return list(steps.values())
 
 

@@ -36,6 +36,8 @@ class Site:
     raising: bool | None = dataclasses.field(default=None, compare=False)
     #: Whether the rest of the function may be moved into its sides.
     can_take_tail: bool = dataclasses.field(default=False, compare=False)
+    #: Whether it is a call of `torch.cond`, whose author wants an If.
+    is_explicit: bool = False
 
     @property
     def position(self) -> dis.Positions:

@@ -33,6 +33,7 @@ def until_settled(
             ):
                 program = trace()
             if not conversion.wants_more:
+                program.graph_module.meta[tracing.SELF_CONTAINED] = recording.ledger.in_bodies
                 return program
         except Restart:
             pass

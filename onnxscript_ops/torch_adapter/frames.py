@@ -16,7 +16,7 @@ _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MODELS = tuple(
     os.path.join(TORCH_FOLDER, *part.split("/"))
     for part in """ao/nn/ distributions/ functional.py masked/ nn/ signal/
-        _higher_order_ops/scan.py""".split()
+        _higher_order_ops/map.py _higher_order_ops/scan.py""".split()
 )
 
 

@@ -153,7 +153,6 @@ def no_solving_of_guards(this: recording.Recording) -> Iterator[None]:
             if isinstance(node.meta.get("val"), SYMBOLS) and node.op == "call_function":
                 if not node.users:
                     module.graph.erase_node(node)
-        module.meta[SELF_CONTAINED] = this.ledger.in_bodies
         module.recompile()
         return module, signature
 

@@ -54,13 +54,28 @@ def explained(error: Exception, reasons: dict[tuple[str, int], str]) -> ExportEr
     what, way_out = next((v for k, v in _KNOWN.items() if re.search(k, said)), _OTHERWISE)
     if "dynamic_shapes" in what:
         what += f" ({said})"
+    return _error(_users_line(error), what or f"it raises {said.rstrip('.')}", way_out)
+
+
+def located(error: ExportError) -> ExportError:
+    """An adapter's refusal, with the line of the model that has led to it."""
+    if (place := _users_line(error)) is not None:
+        error.args = (f"{error}\n  {_at(place)}",)
+    return error
+
+
+def _users_line(error: Exception) -> tuple[str, int] | None:
     places = [(x.filename, x.lineno or 0) for x in traceback.extract_tb(error.__traceback__)]
     own = [place for place in places if frames.is_model_code(place[0], outside_torch=True)]
-    return _error(own[-1] if own else None, what or f"it raises {said}", way_out)
+    return own[-1] if own else None
+
+
+def _at(place: tuple[str, int]) -> str:
+    return f"At {origin.place(*place)}: {linecache.getline(*place).strip()}"
 
 
 def _error(place: tuple[str, int] | None, what: str, way_out: str) -> ExportError:
     lines = [f"The model cannot be captured: {what}."]
     if place is not None:
-        lines.append(f"At {origin.place(*place)}: {linecache.getline(*place).strip()}")
+        lines.append(_at(place))
     return ExportError("\n  ".join([*lines, f"What to do: {way_out}."]))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.export import Dim, ExportedProgram
+from torch.export import ExportedProgram
 
 from onnxscript_ops import origin, torch_adapter
 from onnxscript_ops.capture import adapters, attempts, failures, quantized
@@ -36,7 +36,7 @@ def paused_collector() -> Iterator[None]:
 def capture(
     model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
 ) -> ExportedProgram:
-    shapes = pytree.tree_map(lambda x: Dim.DYNAMIC if isinstance(x, str) else x, dynamic_shapes)
+    shapes = pytree.tree_map_only(str, tracing.named_axis, dynamic_shapes)
     args, kwargs = _distinct((args, kwargs))
 
     def trace(strict: bool = False) -> ExportedProgram:
@@ -53,8 +53,8 @@ def capture(
     ):
         try:
             program = attempts.until_settled(trace, heap, conversion)
-        except ExportError:
-            raise
+        except ExportError as error:
+            raise failures.located(error) from error.__cause__
         except Exception as error:
             heap.undo()
             if isinstance(error, tracing.FixedAxis) or (program := _strictly(trace)) is None:

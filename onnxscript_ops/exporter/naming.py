@@ -11,6 +11,8 @@ import onnx_ir as ir
 from onnxscript_ops.errors import ExportError
 from onnxscript_ops.lowering.dead_code import is_check
 
+_BROADCAST_OF_EQUALS = re.compile(r"broadcast\((.+), \1\)")
+
 
 class Names:
     """Hands out names that are not yet taken."""
@@ -92,6 +94,8 @@ def rename_axes(graph: ir.Graph, names: dict[str, str]) -> None:
             renamed[size] = names.get(size) or re.sub(
                 r"\b[dn]\d+\b", lambda m: names.get(m[0], m[0]), size
             )
+            while match := _BROADCAST_OF_EQUALS.search(renamed[size]):
+                renamed[size] = renamed[size].replace(match[0], match[1])
         return renamed[size]
 
     inputs = (value for inner in (graph, *graph.subgraphs()) for value in inner.inputs)

@@ -187,18 +187,33 @@ def non_negative(size: Dim) -> bool:
     )
 
 
+def at_most(a: Dim, b: Dim, depth: int = 2) -> bool:
+    """Whether `a <= b` is provable."""
+    if non_negative(b - a):
+        return True
+    low, high = (only_atom(a), only_atom(b)) if depth else (None, None)
+    if isinstance(low, Derived) and low.function in ("min", "max"):
+        parts = (at_most(part, b, depth - 1) for part in (low.left, low.right))
+        if any(parts) if low.function == "min" else all(parts):
+            return True
+    if isinstance(high, Derived) and high.function in ("min", "max"):
+        parts = (at_most(a, part, depth - 1) for part in (high.left, high.right))
+        return any(parts) if high.function == "max" else all(parts)
+    return False
+
+
 def size_max(a: Dim, b: Dim) -> Dim:
     """`max`, for sizes that may be dynamic."""
-    if non_negative(a - b):
+    if at_most(b, a):
         return a
-    return b if non_negative(b - a) else of(Derived("max", *sorted((a, b), key=str)))
+    return b if at_most(a, b) else of(Derived("max", *sorted((a, b), key=str)))
 
 
 def size_min(a: Dim, b: Dim) -> Dim:
     """`min`, for sizes that may be dynamic."""
-    if non_negative(a - b):
+    if at_most(b, a):
         return b
-    return a if non_negative(b - a) else of(Derived("min", *sorted((a, b), key=str)))
+    return a if at_most(a, b) else of(Derived("min", *sorted((a, b), key=str)))
 
 
 def broadcast_size(a: Dim, b: Dim) -> Dim:

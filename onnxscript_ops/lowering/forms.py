@@ -18,6 +18,7 @@ from onnxscript_ops.graph import (
 from onnxscript_ops.graph.builder import RESHAPES
 from onnxscript_ops.graph.context import current, opset
 from onnxscript_ops.graph.schemas import signature
+from onnxscript_ops.graph.size import broadcast_size
 from onnxscript_ops.lowering.fusions import either_way
 from onnxscript_ops.lowering.legalization import native
 from onnxscript_ops.lowering.rewriting import Rules
@@ -138,6 +139,7 @@ def _rotary_node(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor | None:
         return None
     if not (has_equal_halves(cos) and has_equal_halves(sin)):
         return None
+    x = expand(x, list(map(broadcast_size, x.shape, sizes)))
     length, half = x.shape[3 - head_axis], x.shape[3] // 2
     cos, sin = (
         expand(

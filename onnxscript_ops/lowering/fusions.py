@@ -148,7 +148,7 @@ def _rotary_embedding(y: Tensor) -> Tensor | None:
     for straight, crossed in either_way(y, "Add") if y.is_float else ():
         for x, cos in either_way(straight, "Mul"):
             for turned, sin in either_way(crossed, "Mul"):
-                if _is_rotation_of(turned, x) and y.shape == x.shape:
+                if _is_rotation_of(turned, x) and y.ndim == x.ndim:
                     return rotary.rotate(x, cos, sin)
     return None
 
@@ -224,7 +224,8 @@ def _shared_heads(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **settin
 
 def _unrepeated(x: Tensor) -> Tensor:
     """Keys or values [..., head, position, width] before each head was repeated in a row."""
-    if (merged := x.made_by("Reshape")) and (source := _copied(merged[0])) is not None:
+    merged = x.made_by("Reshape") or x.made_by("Squeeze")
+    if merged and (source := _copied(merged[0])) is not None:
         copies = merged[0].shape
         if (
             len(copies) == x.ndim + 1

@@ -23,7 +23,7 @@ def full(size: list[Dim], value: Numeric) -> Numeric:
     return g.full(size, value, call().dtype)
 
 
-@_creates(aten.zeros.default, aten.empty.memory_format)
+@_creates(aten.zeros.default, aten.empty.memory_format, aten._efficientzerotensor.default)
 def zeros(size: list[Dim]) -> Numeric:
     return full(size, 0)
 

@@ -15,7 +15,6 @@ from onnxscript_ops.graph import (
     Size,
     Tensor,
     constant,
-    non_negative,
     op,
     reshape,
     size_max,
@@ -23,6 +22,7 @@ from onnxscript_ops.graph import (
     where,
 )
 from onnxscript_ops.graph import item as item_of
+from onnxscript_ops.graph.size import at_most
 from onnxscript_ops.registry import NATIVE, AsIs, aten, implements
 
 
@@ -66,15 +66,16 @@ def _comparison(function: Any) -> None:
     @implements(function)
     def compare(a: Scalar, b: Scalar) -> Scalar:
         if _is_integer(a) and _is_integer(b):
-            outcomes = {function(sign, 0) for sign in _possible_signs(a - b)}
+            outcomes = {function(sign, 0) for sign in _possible_signs(a, b)}
             if len(outcomes) == 1:
                 return outcomes.pop()
         return function(*_alike(a, b))
 
 
-def _possible_signs(size: Dim) -> list[int]:
-    low = 1 if non_negative(size - 1) else 0 if non_negative(size) else -1
-    high = -1 if non_negative(-size - 1) else 0 if non_negative(-size) else 1
+def _possible_signs(a: Dim, b: Dim) -> list[int]:
+    """Of `a - b`."""
+    low = 1 if at_most(b + 1, a) else 0 if at_most(b, a) else -1
+    high = -1 if at_most(a + 1, b) else 0 if at_most(a, b) else 1
     return list(range(low, high + 1))
 
 

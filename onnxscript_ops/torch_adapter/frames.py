@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
@@ -19,13 +20,17 @@ _MODELS = tuple(
         _higher_order_ops/map.py _higher_order_ops/scan.py""".split()
 )
 
+_PLUMBING = (contextlib.__file__, functools.__file__)
+
 
 @functools.cache
 def is_model_code(file: str, outside_torch: bool = False) -> bool:
     if file.startswith(TORCH_FOLDER):
         return not outside_torch and file.startswith(_MODELS)
     in_numpy = f"{os.sep}numpy{os.sep}" in file
-    return not (in_numpy or file.startswith((_OUR_FOLDER, "<frozen", "<eval_with_key")))
+    return not (
+        in_numpy or file in _PLUMBING or file.startswith((_OUR_FOLDER, "<frozen", "<eval_with_key"))
+    )
 
 
 def deciding_frame(outside_torch: bool = False) -> FrameType:

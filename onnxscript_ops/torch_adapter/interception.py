@@ -10,7 +10,6 @@ from typing import Any
 from unittest import mock
 
 import torch
-import torch.utils.checkpoint
 from torch._higher_order_ops import utils as hop_utils
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorConverter
 from torch.fx.experimental import proxy_tensor
@@ -18,7 +17,7 @@ from torch.utils import _python_dispatch
 
 from onnxscript_ops.torch_adapter import recording
 from onnxscript_ops.torch_adapter.patches import patch
-from onnxscript_ops.torch_adapter.redirection import redirected, rerouted
+from onnxscript_ops.torch_adapter.redirection import rerouted
 
 
 @contextlib.contextmanager
@@ -101,18 +100,6 @@ def data_attribute() -> Iterator[None]:
             mode.tracer.tensor_tracker[x] = slot
 
     with replaced(torch.Tensor, "data", property(read, write)):
-        yield
-
-
-@patch("Reentrant checkpointing reads the state of the generator, which a capture does not have")
-def no_checkpointing() -> Iterator[None]:
-    checkpoint = inspect.unwrap(torch.utils.checkpoint.checkpoint)
-    own = {"preserve_rng_state", *checkpoint.__kwdefaults__}
-
-    def call(original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return function(*args, **{name: x for name, x in kwargs.items() if name not in own})
-
-    with redirected(checkpoint, call):
         yield
 
 

@@ -12,7 +12,6 @@ from unittest import mock
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental import proxy_tensor
-from torch.fx.experimental.symbolic_shapes import PendingUnbackedSymbolNotFound
 
 from onnxscript_ops.torch_adapter import symbols
 from onnxscript_ops.torch_adapter.decisions import Decision, Kind, Ledger, decisions_recorded
@@ -235,18 +234,6 @@ def calls_watched(this: Recording) -> Iterator[None]:
         yield
 
 
-@patch("A kernel that is run again, or that slices twice, makes symbols that no result holds.")
-def spare_symbols() -> Iterator[None]:
-    bind = proxy_tensor._set_unbacked_bindings
-
-    def bound(*args: Any) -> None:
-        with contextlib.suppress(PendingUnbackedSymbolNotFound):
-            bind(*args)
-
-    with mock.patch.object(proxy_tensor, "_set_unbacked_bindings", bound):
-        yield
-
-
 @contextlib.contextmanager
 def recording(this: Recording) -> Iterator[Recording]:
     token = _active.set(this)
@@ -256,7 +243,6 @@ def recording(this: Recording) -> Iterator[Recording]:
             calls_watched(this),
             sizes_read_from_their_tensors(),
             pieces_counted(),
-            spare_symbols(),
         ):
             yield this
     finally:

@@ -35,6 +35,6 @@ def redirected(function: Any, replacement: Callable[..., Any]) -> Iterator[None]
 
 
 def rerouted(reroute: Callable[[Any, Any, Any], Any]) -> contextlib.AbstractContextManager[Any]:
-    """For PyTorch's functions: `reroute(function, args, kwargs)` gives those that are to be used."""
+    """For PyTorch's functions: `reroute(function, args, kwargs)` gives the three to use."""
     override = Handler._override
     return mock.patch.object(Handler, "_override", lambda self, *x: override(self, *reroute(*x)))

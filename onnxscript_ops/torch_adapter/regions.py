@@ -13,6 +13,8 @@ from typing import Any
 
 import sympy
 import torch
+from torch._library.utils import is_impure
+from torch._ops import HigherOrderOperator
 from torch.fx import Node
 from torch.fx.experimental import proxy_tensor
 
@@ -110,6 +112,11 @@ class Region:
             return False
         with self:
             return node_of(value) in self.own_nodes()
+
+    def is_repeatable(self) -> bool:
+        """Whether it writes to nothing, and draws no random numbers."""
+        targets = (node.target for node in self.own_nodes())
+        return not any(isinstance(op, HigherOrderOperator) or is_impure(op) for op in targets)
 
     def keep(self) -> None:
         """Leave it in line."""

@@ -9,7 +9,6 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import _decomp
 from torch._subclasses import fake_impls
 
 from onnxscript_ops.torch_adapter.patches import patch
@@ -112,13 +111,6 @@ _NETWORKS = [
 ]
 
 
-def _broadcast_first(decomposition: Any, a: Any, b: Any) -> torch.Tensor:
-    if getattr(a, "ndim", 0) and getattr(b, "ndim", 0):
-        a, b = (x.contiguous() for x in torch.broadcast_tensors(a, b))
-    return decomposition(a, b)
-
-
-_XLOGYS = [torch.ops.aten.xlogy.Tensor, torch.ops.aten.special_xlog1py.default]
 _FAKE_QUANTIZERS = [
     torch.ops.aten.fake_quantize_per_tensor_affine.default,
     torch.ops.aten.fake_quantize_per_tensor_affine.tensor_qparams,
@@ -140,21 +132,15 @@ def gives_only_shapes(op: Any) -> bool:
     return op in _KERNELS
 
 
-@contextlib.contextmanager
-def _with_kernels(key: Any, kernels: dict[Any, Any]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for op, kernel in kernels.items():
-            stack.enter_context(mock.patch.dict(op.py_kernels, {key: kernel}))
-            op._dispatch_cache.clear()
-            stack.callback(op._dispatch_cache.clear)
-        yield
-
-
 @patch(
     "The kernels of ctc_loss, cov, istft and the recurrent networks need data or a fixed length."
 )
 def composite_shapes() -> Iterator[None]:
-    with _with_kernels(_COMPOSITE, _KERNELS):
+    with contextlib.ExitStack() as stack:
+        for op, kernel in _KERNELS.items():
+            stack.enter_context(mock.patch.dict(op.py_kernels, {_COMPOSITE: kernel}))
+            op._dispatch_cache.clear()
+            stack.callback(op._dispatch_cache.clear)
         yield
 
 
@@ -171,21 +157,8 @@ def lstsq_shapes() -> Iterator[None]:
         yield
 
 
-@patch("The fake xlogy equates a dynamic size with the 1 that is broadcast against it.")
-def xlogy_broadcasts() -> Iterator[None]:
-    table = _decomp.decomposition_table
-    mended = {op: functools.partial(_broadcast_first, table[op]) for op in _XLOGYS}
-    originals = {op: table[op] for op in mended}
-    table.update(mended)
-    try:
-        with _with_kernels(torch._C.DispatchKey.Meta, mended):
-            yield
-    finally:
-        table.update(originals)
-
-
 @contextlib.contextmanager
 def shape_kernels() -> Iterator[None]:
     """These give no values, so they are only for where every tensor is fake."""
-    with composite_shapes(), unique_rank(), lstsq_shapes(), xlogy_broadcasts():
+    with composite_shapes(), unique_rank(), lstsq_shapes():
         yield

@@ -125,9 +125,18 @@ def axes_that_make_contiguous(x: torch.Tensor) -> list[tuple[int, ...]]:
     return found
 
 
+def axis_names(env: ShapeEnv) -> dict[sympy.Symbol, str]:
+    return vars(env).setdefault("onnxscript_ops_axis_names", {})
+
+
 def axis_identity(size: torch.SymInt) -> Any:
-    """Equal for the input axes that were given one Dim."""
+    """Equal for input axes that were given one Dim, or one name and meet as equals in the model.
+
+    A name alone is not enough: old scripts call a source's length and a target's both "sequence".
+    """
     env, symbol = size.node.shape_env, size.node._expr
+    if (name := axis_names(env).get(symbol)) is not None:
+        return name, env.replace(symbol)
     sources = env.var_to_sources.get(symbol) or [None]
     return env.source_name_to_debug_name.get(getattr(sources[0], "name", None), symbol)
 

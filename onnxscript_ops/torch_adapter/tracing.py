@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import logging
 import warnings
@@ -34,6 +35,13 @@ class FixedAxis(Exception):
     def __init__(self, source: str, axis: int, size: int, place: tuple[str, int] | None) -> None:
         super().__init__(f"axis {axis} of {source} is fixed at {size}")
         self.source, self.axis, self.size, self.place = source, axis, size, place
+
+
+def named_axis(name: str) -> Any:
+    """`Dim.DYNAMIC` with a name. A `Dim(name)` would have to equal all others of that name."""
+    hint = copy.copy(Dim.DYNAMIC)
+    vars(hint)["label"] = name
+    return hint
 
 
 @contextlib.contextmanager
@@ -134,7 +142,7 @@ def no_solving_of_guards(this: recording.Recording) -> Iterator[None]:
         named = dynamic_shapes._combine_args(model, *made[1:3])
         if shapes:
             by_name = shapes if isinstance(shapes, dict) else dict(zip(named, shapes))
-            note = functools.partial(_note_axes, symbols.required_axes(made[0].shape_env))
+            note = functools.partial(_note_axes, made[0].shape_env)
             dynamic_shapes._tree_map_with_path(note, named, by_name)
         return made
 
@@ -164,13 +172,15 @@ def no_solving_of_guards(this: recording.Recording) -> Iterator[None]:
         yield
 
 
-def _note_axes(required: dict[Any, Any], path: Any, x: Any, axes: Any) -> None:
+def _note_axes(env: Any, path: Any, x: Any, axes: Any) -> None:
     if not isinstance(x, torch.Tensor) or not axes:
         return
     for axis, dim in axes.items() if isinstance(axes, dict) else enumerate(axes):
         if isinstance(dim, Dim) or getattr(dim, "type", None) is Dim.DYNAMIC.type:
             if isinstance(size := x.shape[axis], torch.SymInt):
-                required[size.node._expr] = pytree.keystr(path), axis
+                symbols.required_axes(env)[size.node._expr] = pytree.keystr(path), axis
+                if hasattr(dim, "label"):
+                    symbols.axis_names(env)[size.node._expr] = dim.label
 
 
 @patch("PyTorch turns an assignment to a buffer into a write, which an output may then show.")

@@ -17,7 +17,7 @@ from onnxscript_ops.graph import checks
 from onnxscript_ops.graph.context import current
 from onnxscript_ops.registry import aten
 from onnxscript_ops.registry.declarations import lookup
-from onnxscript_ops.torch_adapter import expression
+from onnxscript_ops.torch_adapter import expression, symbols
 from onnxscript_ops.torch_adapter.decisions import Kind
 from onnxscript_ops.torch_adapter.sizes import CONSTANT_SIZES
 from onnxscript_ops.translation.conditions import describe, identity
@@ -57,6 +57,22 @@ def check_assertion(condition: Any, assert_msg: str = "") -> None:
         checks.check(g.convert(values(condition), torch.bool), describe(condition), cause)
         if isinstance(condition, Slot):
             learn(condition, True)
+            _unify(condition)
+
+
+def _unify(condition: Slot) -> None:
+    """After `x.shape[0] == n`, that axis of x is n long, so that shapes match where they must."""
+    op, sides = condition.call if isinstance(condition.call, tuple) else (None, ())
+    for read, other in (sides, sides[::-1]) if op is operator.eq else ():
+        call, size = getattr(read, "call", None), values(other)
+        if isinstance(call, tuple) and call[0] is aten.sym_size.int and isinstance(size, g.Dim):
+            slot, axis = call[1]
+            value = slot.read()
+            if not g.is_static(value.shape[axis]):
+                shaped = _with_shape(
+                    checks.behind_checks(value), g.replaced(value.shape, axis, size)
+                )
+                return slot.hold(shaped, slot.version, checks.token())
 
 
 def check_rank(node: torch.fx.Node, x: Slot, dim: Any = None) -> None:
@@ -67,6 +83,12 @@ def check_rank(node: torch.fx.Node, x: Slot, dim: Any = None) -> None:
         if isinstance(size, g.Size) and is_dropped:
             g.require_equal(size, 1)
         elif isinstance(size, g.Size) and not g.non_negative(size - 2) and _rank_matters(node):
+            if symbols.example(x.fake.shape[axis]) == 1:
+                raise Refusal(
+                    "dim",
+                    f"axis {axis} is to be dynamic, but is 1 in the example, and so is dropped",
+                    "name the axes to squeeze, or use flatten or reshape",
+                )
             text = f"{checks.formula(size)} != 1"
             if not current().memo.get(text):
                 checks.check(size.tensor() != 1, text)
@@ -139,25 +161,21 @@ def order_after_checks(op: Any, arguments: Sequence[Slot]) -> Any:
     return None
 
 
-def check_formulas(guards: Iterable[tuple[Any, str, int]], symbols: dict[Any, g.Dim]) -> None:
+def check_formulas(guards: Iterable[tuple[Any, str, int]], sizes: dict[Any, g.Dim]) -> None:
     """For guards that are in no node, given our size for each of the inputs' symbols."""
     builder = current()
     for guard, file, line in guards:
         builder.origin = {**builder.origin, "source": origin.place(file, line) if file else ""}
-        check_assertion(_evaluated(guard, symbols), Kind.ASSUMED.value)
+        check_assertion(_evaluated(guard, sizes), Kind.ASSUMED.value)
 
 
-def _evaluated(formula: Any, symbols: dict[Any, g.Dim]) -> Any:
-    if formula.is_Symbol and formula in symbols:
-        return Slot(symbols[formula], None)
-    if formula.is_Number or not formula.args and not formula.is_Symbol:
-        return (
-            int(formula)
-            if formula.is_Integer
-            else float(formula)
-            if formula.is_Number
-            else bool(formula)
-        )
+def _evaluated(formula: Any, sizes: dict[Any, g.Dim]) -> Any:
+    if formula in sizes:
+        return Slot(sizes[formula], None)
+    if formula.is_Number:
+        return int(formula) if formula.is_Integer else float(formula)
+    if formula in (True, False):
+        return bool(formula)
     if (op := _OPERATORS.get(type(formula).__name__)) is None:
         raise Refusal(
             "", f"it was captured only for {formula}", "export the module, not its program"
@@ -168,7 +186,7 @@ def _evaluated(formula: Any, symbols: dict[Any, g.Dim]) -> Any:
         result.call = op, args
         return result
 
-    args = [_evaluated(arg, symbols) for arg in formula.args]
+    args = [_evaluated(arg, sizes) for arg in formula.args]
     return call(*args) if len(args) == 1 else functools.reduce(call, args)
 
 

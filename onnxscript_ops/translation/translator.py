@@ -104,8 +104,6 @@ class Translator:
         op, fake, self.node = node.target, node.meta.get("val"), node
         if op in assumptions.ASSERTIONS:
             return assumptions.check_assertion(*args, **kwargs)
-        if op in assumptions.SQUEEZES:
-            assumptions.check_rank(node, *args, **kwargs)
         given = [x for x in calls.leaves((args, kwargs)) if isinstance(x, Slot)]
         token = assumptions.order_after_checks(op, given)
         unproven = [x for x in given if unproven_sizes(x.read(), x.fake)]
@@ -167,6 +165,8 @@ class Translator:
             if hasattr(op, "_schema") and op._schema.is_mutable and not lookup(op, False):
                 if mutation.functional_form(op) is not None:
                     return mutation.call_in_place(self, op, args, dict(kwargs), fake)
+        if op in assumptions.SQUEEZES and self.node is not None and self.node.target is op:
+            assumptions.check_rank(self.node, *args, **kwargs)
         if op is aten.as_strided.default:
             args, kwargs = _on_whole_storage(args, kwargs), {}
         result = self.compute(op, args, kwargs, fake)

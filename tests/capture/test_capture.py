@@ -9,7 +9,6 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from onnxscript_ops import export
-from onnxscript_ops.torch_adapter import shape_kernels
 from tests import support
 from tests.support import DYNAMIC
 
@@ -41,10 +40,21 @@ def test_a_dim_that_is_too_wide_is_narrowed():
     check_any_batch(model, ({0: Dim("rows")},))
 
 
-def test_an_axis_name_that_gives_way_to_another_is_pointed_out():
+def test_axes_keep_their_names_and_need_not_be_equal():
     shapes = {0: "rows"}, {0: "lines"}
-    with pytest.warns(UserWarning, match="Axis 0 of 'y' is named 'rows' and not 'lines'"):
-        export(lambda x, y: x @ y, (torch.ones(3), torch.ones(3)), dynamic_shapes=shapes)
+    program = export(lambda x, y: x + y, (torch.ones(3), torch.ones(3)), dynamic_shapes=shapes)
+    assert [str(x.shape[0]) for x in program.model.graph.inputs] == ["rows", "lines"]
+    assert program(torch.ones(1), torch.ones(4))[0].shape == (4,)
+
+
+def test_one_name_on_axes_that_never_meet_does_not_tie_them():
+    def model(source, target):
+        return (source[:, None] * target).reshape(-1) / target.shape[0]
+
+    same = [{0: "sequence"}] * 2
+    support.check(
+        model, *torch.randn(2, 3), dynamic=same, replay=[(torch.randn(2), torch.randn(5))]
+    )
 
 
 def test_hooks_are_part_of_the_model():
@@ -112,10 +122,7 @@ def test_another_default_dtype(dtype):
         torch.set_default_dtype(torch.float32)
 
 
-@pytest.mark.parametrize("mended", [True, False])
-def test_an_example_size_of_one_is_not_equated_with_the_size_it_broadcasts_to(mended, monkeypatch):
-    if not mended:  # then the check after the capture must notice
-        monkeypatch.setattr(shape_kernels, "_broadcast_shape", shape_kernels._fake_broadcast_shape)
+def test_an_example_size_of_one_is_not_equated_with_the_size_it_broadcasts_to():
     x, y = torch.randn(4, 3), torch.randn(1, 3)
     replay = [(torch.randn(6, 5), torch.randn(1, 5))]
     support.check(lambda x, y: ((x + y) * y.shape[0], y.var()), x, y, replay=replay, dynamic=True)

@@ -37,7 +37,8 @@ STATEMENTS = [
     "a = torch.cat([a, b])[:12]", "a, b = b, a", "b = a[::2].clone()", "a = a + b", "a = a * 1",
     "a = a.t().reshape(-1, 3)", "b = F.pad(b, (0, 0, {size} % 2, 0))", "a = a[a[:, 0] > -2]",
     "b = b.t().contiguous().t()", "a = a.repeat(2, 1)[1:9]", "b = torch.ones({size} % 5, 3)",
-    "a = (a @ b.t())[:, :1].expand(-1, 3) % 5", "n = {size} % 9", "n += 1", "a = b if {test} else a",
+    "a = (a @ b.t())[:, :1].expand(-1, 3) % 5", "n = {size} % 9", "n += 1",
+    "a = b if {test} else a",
     "total = total + a.sum(0)", "total += b.sum(0) * ({size} % 4)", "total[{size} % 3] = n",
     "a.neg_()", "b[:1] = 2", "a[-1] = b[0]", "state.count += 1", "state.flag = bool({test})",
     "state.memory = a.sum(0)", "total = total - state.memory", "rows.append(b.sum(0))",
@@ -45,8 +46,8 @@ STATEMENTS = [
     "state.name = 'other'", "total = total + len(state.name)",
 ]  # fmt: skip
 BLOCKS = [
-    "if {test}:", "if {test}:", "if {test}:", "for _ in range({size} % 4):", "for row in b.clone():",
-    "for _ in range(2):", "while fuel > 0 and {test}:", "with torch.no_grad():",
+    "if {test}:", "if {test}:", "if {test}:", "for _ in range({size} % 4):", "for _ in range(2):",
+    "for row in b.clone():", "while fuel > 0 and {test}:", "with torch.no_grad():",
 ]  # fmt: skip
 RESULTS = "return a * 1, b * 1, total * 1, torch.stack(rows), torch.tensor([n, state.count])"
 HEAD = """

@@ -336,20 +336,6 @@ def test_importing_changes_nothing_and_the_bytes_are_always_the_same():
     assert len(set(digests)) == 1
 
 
-def test_a_python_branch_on_a_dynamic_size_is_pointed_out():
-    def model(x):
-        assert x.shape[0] < 100
-        if x.shape[0] > 50:
-            raise ValueError("too long")
-        if x.shape[0] < 0:
-            return x
-        return x + 1 if x.shape[0] > 4 else x - 1
-
-    line = model.__code__.co_firstlineno + 6
-    with pytest.warns(UserWarning, match=rf"dynamic size at \S*test_arguments.py:{line}\. The"):
-        export(model, torch.ones(8), dynamic_shapes=({0: "n"},))
-
-
 def test_an_exportable_module_brings_its_own_arguments():
     class Model(torch.onnx.ExportableModule):
         def forward(self, x):

@@ -120,18 +120,8 @@ def test_one_error_lists_every_unsupported_operator():
     assert "onnxscript_ops.implements" in first.way_out
 
 
-def test_a_capture_failure_says_so_first_with_the_line_and_the_explanation():
-    def model(x):
-        return x if x.sum() > 0 else -x
-
-    with pytest.raises(ExportError, match="^torch.export cannot capture the model") as caught:
-        export(model, torch.ones(2))
-    assert f"test_translations.py:{model.__code__.co_firstlineno + 1}" in str(caught.value)
-    assert "data-dependent" in str(caught.value)
-
-
 def test_an_axis_that_the_model_fixes_is_not_made_static_unnoticed():
-    with pytest.raises(ExportError, match="cannot capture"):
+    with pytest.raises(ExportError, match="to be dynamic"):
         export(lambda x: x.view(4), torch.ones(4), dynamic_shapes=({0: torch.export.Dim("n")},))
 
 

@@ -33,7 +33,11 @@ def operator_calls():
             if isinstance(callee, ast.Attribute) and callee.attr[0].isupper():
                 if ast.unparse(callee.value) in ("op", "g.op"):
                     yield place, callee.attr, len(node.args), keywords
-            elif ast.unparse(callee) == "kernel" and isinstance(node.args[0], ast.Constant):
+            elif (
+                ast.unparse(callee) == "kernel"
+                and node.args
+                and isinstance(node.args[0], ast.Constant)
+            ):
                 yield place, node.args[0].value, len(node.args) - 1, keywords
 
 

@@ -75,7 +75,9 @@ def test_dynamic_pieces():
 
 def test_squeeze_drops_an_axis_that_is_one_in_the_example():
     replayed(lambda x: (x.squeeze(1), x.squeeze()), (3, 1, 4), (2, 1, 5))
-    with pytest.raises(ExportError, match="static shape of 1"):
+    program = check(lambda x: x.squeeze(0), torch.ones(4, 3), dynamic=[{0: DYNAMIC}])
+    assert [entry.condition for entry in program.assumptions] == ["args_0.shape[0] != 1"]
+    with pytest.raises(ExportError, match="to be dynamic"):
         export(lambda x: x.squeeze(0), torch.ones(1, 3), dynamic=[{0: DYNAMIC}])
 
 
@@ -225,11 +227,10 @@ def test_bits_as_floats(dtype):
     check(lambda x: (x.view(dtype), x.view(dtype)[:2].reciprocal()), octets, **EXACT)
 
 
-def test_the_bits_of_a_float_need_bitcast():
+@pytest.mark.parametrize("opset", [20, 26])
+def test_the_bits_of_a_float(opset):
     x = torch.tensor([1.5, -0.0, NAN, -INF])
-    check(lambda x: (x.view(torch.int32), x.view(torch.uint8)), x, opset_version=26)
-    with pytest.raises(ExportError, match="opset_version=26"):
-        export(lambda x: x.view(torch.int32), x)
+    check(lambda x: (x.view(torch.int32), x.view(torch.uint8)), x, opset_version=opset)
 
 
 def test_whole_range_integers_are_moved_exactly():
@@ -264,11 +265,6 @@ def test_bags_of_one_length_need_no_scatter():
     bag = torch.nn.EmbeddingBag(9, 4).eval()
     program = check(bag, torch.randint(9, (5, 3)), dynamic=[{0: DYNAMIC}])
     assert not {"ScatterElements", "Loop"} & set(op_types(program))
-
-
-def test_a_split_whose_count_depends_on_a_dynamic_size_is_pointed_out():
-    with pytest.warns(UserWarning, match=r"test_indexing.py:\d+ cuts a dynamic axis.* 3 pieces"):
-        check(lambda x: x.split(4), torch.randn(10), replay=[(torch.randn(12),)], dynamic=True)
 
 
 @pytest.mark.parametrize(

@@ -158,7 +158,7 @@ def test_a_quantized_result_is_refused():
 def test_a_function_with_no_known_rounding_is_refused():
     model = converted(Holder(lambda m, x: x.sort().values))
     with pytest.raises(
-        onnxscript_ops.ExportError, match=r"(?s)test_torch_ao.py.*`sort` on a quant"
+        onnxscript_ops.ExportError, match=r"(?s)`sort` on a quant.*test_torch_ao.py"
     ):
         export(model, IMAGES)
 

@@ -45,7 +45,6 @@ def adapted(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
             stack.enter_context(adapter.adapting())
         stack.enter_context(interception.data_attribute())
         stack.enter_context(jagged_tensors(lambda: recapture.need(derivatives.whole_forward)))
-        stack.enter_context(interception.no_checkpointing())
         stack.enter_context(interception.shapes_as_tensors())
         stack.enter_context(torchscript.adapting(model))
         stack.enter_context(objects.opening_outputs(model))

@@ -20,7 +20,8 @@ def adapting() -> contextlib.AbstractContextManager[None]:
 
 def _with_plain_subscript(x: torch.Tensor, subscript: Any) -> tuple[torch.Tensor, Any]:
     """A view, and a subscript with no symbols in it, that select the same elements."""
-    items = subscript if isinstance(subscript, tuple) else (subscript,)
+    is_tuple = type(subscript) is list and any(isinstance(item, slice) for item in subscript)
+    items = subscript if is_tuple or isinstance(subscript, tuple) else (subscript,)
     if not any(map(_is_symbolic, items)):
         return x, subscript
     axis, rest = 0, []

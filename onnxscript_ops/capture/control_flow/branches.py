@@ -202,9 +202,12 @@ def forked(site: Any, expression: Block, depth: int = 0) -> Any:
     finally:
         conversion.forks -= 1
     state.heap.undo()
-    if region.owns(condition):
+    if not region.owns(condition):
+        region.discard()
+    elif condition.node.hint is not None and region.is_repeatable():
+        region.keep()  # for the size that it gives
+    else:
         raise Unconvertible(site, "it decides on what it has computed itself")
-    region.discard()
 
     def again() -> Any:
         return forked(site, expression, depth + 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -58,6 +59,12 @@ def refilled(value: Any, new: dict[trees.Path, Any]) -> Any:
     leaves, structure = pytree.tree_flatten(objects.opened(value))
     leaves = [new.get(keys, x) for keys, x in zip(trees.paths(structure), leaves)]
     return objects.closed(value, pytree.tree_unflatten(leaves, structure))
+
+
+def copied(value: Any) -> Any:
+    """A copy that shares only its tensors and numbers."""
+    shared = (MISSING, *contents(value).values())
+    return copy.deepcopy(value, {id(x): x for x in shared})
 
 
 def number_type(x: Any) -> torch.dtype | None:

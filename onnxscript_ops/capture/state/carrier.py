@@ -19,6 +19,7 @@ from onnxscript_ops.capture.state.attributes import (
     Attribute,
     as_tensor,
     contents,
+    copied,
     layout,
     refilled,
 )
@@ -157,7 +158,7 @@ class State:
         copies: dict[int, Any] = {}  # two attributes may hold one object
         for attribute, held in self.held.items():
             if is_first and held.starts_unset:
-                value = refilled(held.first, {})
+                value = copied(held.first)
             else:
                 given = {keys: self._inward(attribute, keys) for keys in held.variables}
                 value = refilled(held.like, given)
@@ -173,7 +174,8 @@ class State:
 
     def _note(self, before: Any, after: Any) -> None:
         pairs = {a: (before.get(a, {}), after.get(a, {})) for a in {**before, **after}}
-        self.changes = {a: (*pair, a.get()) for a, pair in pairs.items() if writes.changed(*pair)}
+        changed = (a for a, pair in pairs.items() if writes.changed(*pair))
+        self.changes = {a: (*pairs[a], copied(a.get())) for a in changed}
 
     def _keeps_its_layout(self) -> bool:
         return all(

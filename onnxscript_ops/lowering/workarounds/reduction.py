@@ -35,6 +35,8 @@ from onnxscript_ops.numerics.accumulation import as_rows, count_over, fold, redu
 #: off by 4e-5. Along the last axes, the kernel keeps several partial sums and so drifts later.
 _MOST_TERMS = 4096
 _MOST_CONTIGUOUS_TERMS = 32768
+#: Longer or dynamic sums go by blocks of blocks, which leaves `_MOST_TERMS` of 134 million terms.
+_BLOCK, _LEVELS = 32, 3
 
 
 def listed_axes(x: Tensor, axes: Tensor | list[int] | None) -> list[int]:
@@ -64,9 +66,9 @@ def _stays_accurate(x: Tensor, axes: list[int]) -> bool:
 def _in_blocks(x: Tensor, axis: int) -> Tensor:
     """One axis as two, of which the second is short. Zeros fill the last block."""
     length = x.shape[axis]
-    count, block = ceil_div(length, _MOST_TERMS), size_min(length, _MOST_TERMS)
+    count, block = ceil_div(length, _BLOCK), size_min(length, _BLOCK)
     if isinstance(length, int):  # blocks that come out even save a copy
-        evenly = (n for n in range(_MOST_TERMS, _MOST_TERMS // 64, -1) if length % n == 0)
+        evenly = (n for n in range(_BLOCK, _BLOCK // 4, -1) if length % n == 0)
         block = next(evenly, block)
         count = ceil_div(length, block)
     filler = full(replaced(x.shape, axis, count * block - length), 0, x.dtype)
@@ -83,14 +85,10 @@ def _sum_in_blocks(x: Tensor, axes: list[int]) -> Tensor:
         first = last = axes.pop()
         while axes and axes[-1] == first - 1:
             first = axes.pop()
-        sums = bare_reduction(
-            "ReduceSum", _in_blocks(flatten(x, first, last), first), [first + 1], 0
-        )
-        x = (
-            reduce_sum(sums, first, True)
-            if is_static(sums.shape[first])
-            else rough_sum(sums, first, True)
-        )
+        x = flatten(x, first, last)
+        for _ in range(_LEVELS):
+            x = bare_reduction("ReduceSum", _in_blocks(x, first), [first + 1], 0)
+        x = (reduce_sum if is_static(x.shape[first]) else rough_sum)(x, first, True)
     return reshape(x, shape)
 
 
@@ -112,17 +110,22 @@ for _op_type in ("ReduceSum", "ReduceMean"):
 
 @workaround("CumSum", torch.float32, *HALVES)
 def running_sum_in_blocks(x: Tensor, axis: Tensor, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    """Each block's own running sums, plus the total of the blocks before it."""
     if exclusive or reverse or axis.literal is None:
         return NotImplemented
-    along, terms = axis.literal % x.ndim, x.to(torch.float32)
-    length = x.shape[along]
-    if isinstance(length, int) and length <= _MOST_TERMS:
-        return kernel("CumSum", terms, along).to(x.dtype)
-    within = kernel("CumSum", _in_blocks(terms, along), along + 1)
-    totals = bare_reduction("ReduceSum", sliced(within, along + 1, -1), [along + 1], 1)
-    before = kernel("CumSum", totals, along, exclusive=1)
-    return narrow(flatten(within + before, along, along + 1), along, 0, length).to(x.dtype)
+    along = axis.literal % x.ndim
+    is_short = is_static(x.shape[along]) and x.shape[along] <= _MOST_TERMS
+    return _running_sum(x.to(torch.float32), along, 0 if is_short else _LEVELS).to(x.dtype)
+
+
+def _running_sum(x: Tensor, axis: int, levels: int) -> Tensor:
+    """Each block's own running sums, plus the total of the blocks before it."""
+    if not levels:
+        return kernel("CumSum", x, axis)
+    within = kernel("CumSum", _in_blocks(x, axis), axis + 1)
+    totals = bare_reduction("ReduceSum", sliced(within, axis + 1, -1), [axis + 1], 1)
+    totals = concat([full(replaced(totals.shape, axis, 1), 0, x.dtype), totals], axis)
+    before = narrow(_running_sum(totals, axis, levels - 1), axis, 0, within.shape[axis])
+    return narrow(flatten(within + before, axis, axis + 1), axis, 0, x.shape[axis])
 
 
 @workaround("CumSum")

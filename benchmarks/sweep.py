@@ -1,6 +1,6 @@
 """Export many architectures of transformers, shrunk and randomly initialised, with dynamic shapes.
 
-Each is traced at one size, and compared with PyTorch at that size and at another.
+Each is traced at batch 1, and compared with PyTorch there and at three other sizes.
 """
 
 from __future__ import annotations
@@ -8,16 +8,17 @@ from __future__ import annotations
 import argparse
 import collections
 import contextlib
+import inspect
 import re
 import sys
 from typing import Any
 
 import torch
 import transformers
-from torch.export import Dim
 
 import onnxscript_ops
-from benchmarks.case import Case, apart, load, quieten, tensors
+from benchmarks.case import Case, apart, quieten, tensors
+from benchmarks.verdicts import axes_that_vary, judge
 
 TEXT = """albert bert bloom camembert codegen cohere convbert dbrx deberta deberta-v2 deepseek_v3
 distilbert electra ernie esm falcon gemma gemma2 gemma3_text glm4 gpt2 gpt_bigcode gpt_neox
@@ -33,6 +34,8 @@ MULTIMODAL = "clip siglip llava".split()
 ARCHITECTURES = [*TEXT, *TEXT_TO_TEXT, *VISION, *AUDIO, *SPEECH_TO_TEXT, *MULTIMODAL]
 
 VOCABULARY, IMAGE, IMAGE_TOKEN = 128, 64, 127
+#: The batch, the length, and an image's height and width. The first is traced.
+SIZES = [(1, 12, IMAGE, IMAGE), (3, 9, 96, 64), (2, 3, 64, 128), (1, 20, 32, 32)]
 #: A pattern on a configuration's attribute, and the small value that it is given.
 SMALL = {
     r"(num_hidden|num|n|encoder|decoder|num_decoder)_layers?": 2,
@@ -106,11 +109,11 @@ def shrunk(
     return model
 
 
-def inputs(architecture: str, batch: int, length: int) -> dict[str, torch.Tensor]:
+def inputs(architecture: str, batch: int, length: int, *image: int) -> dict[str, torch.Tensor]:
     ids, mask = torch.randint(2, IMAGE_TOKEN, (batch, length)), torch.ones(batch, length).long()
     mask[1:, -2:] = 0
     text, pixels = {"input_ids": ids, "attention_mask": mask}, torch.randn(batch, 3, IMAGE, IMAGE)
-    target = {"decoder_input_ids": torch.randint(2, VOCABULARY, (batch, length - 3))}
+    target = {"decoder_input_ids": torch.randint(2, VOCABULARY, (batch, max(length - 3, 1)))}
     if architecture == "llava":
         prompt = torch.cat([torch.full((batch, (IMAGE // 8) ** 2), IMAGE_TOKEN), ids], 1)
         return {"input_ids": prompt, "pixel_values": pixels}
@@ -121,7 +124,7 @@ def inputs(architecture: str, batch: int, length: int) -> dict[str, torch.Tensor
     if architecture in AUDIO:
         return {"input_values": torch.randn(batch, 40 * length)}
     if architecture in VISION:
-        return {"pixel_values": pixels}
+        return {"pixel_values": torch.randn(batch, 3, *image)}
     return text | target if architecture in TEXT_TO_TEXT else text
 
 
@@ -129,37 +132,24 @@ class Positional(torch.nn.Module):
     def __init__(self, model: torch.nn.Module, names: list[str]) -> None:
         super().__init__()
         self.model, self.names = model, names
+        resizes = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
+        self.options = {"interpolate_pos_encoding": True} if resizes else {}
         self.eval()
 
     def forward(self, *args: torch.Tensor) -> list[torch.Tensor]:
-        results = self.model(**dict(zip(self.names, args)))
+        results = self.model(**dict(zip(self.names, args)), **self.options)
         return tensors([x for name, x in results.items() if name != "past_key_values"])
 
 
 def verdict(architecture: str) -> tuple[str, str]:
-    torch.manual_seed(0)
-    stage = "not built"
-    try:
-        batch = 2 if architecture == "llava" else 3  # it loops over its images in Python
-        first, second = inputs(architecture, 2, 12), inputs(architecture, batch, 9)
-        model = Positional(shrunk(architecture), list(first))
-        axes = [
-            {axis: Dim.AUTO for axis in range(x.ndim) if x.shape[axis] != y.shape[axis]}
-            for x, y in zip(first.values(), second.values())
-        ]
-        case = Case(model, tuple(first.values()), [tuple(second.values())], rtol=1e-3)
-        model(*case.args)
-        stage = "refused"
-        program = onnxscript_ops.export(
-            model, case.args, dynamic_shapes=(tuple(axes),), verbose=False
-        )
-        stage = "wrong"
-        case.check(load(program.model_proto.SerializeToString()))
-    except Exception as error:
-        if str(error).startswith("torch.export cannot capture"):
-            stage = "not captured"
-        return stage, " ".join(str(error).split())[:400]
-    return "ok", f"{len(program.model.graph)} nodes"
+    def build() -> Case:
+        feeds = [inputs(architecture, *sizes) for sizes in SIZES]
+        example, *others = (tuple(feed.values()) for feed in feeds)
+        axes = tuple(map(axes_that_vary, zip(example, *others)))
+        model = Positional(shrunk(architecture), list(feeds[0]))
+        return Case(model, example, others, (axes,), rtol=1e-3)
+
+    return judge(build, onnxscript_ops.export)
 
 
 def main() -> None:
@@ -167,14 +157,14 @@ def main() -> None:
     parser.add_argument("architectures", nargs="*", default=ARCHITECTURES, metavar="architecture")
     quieten()
     counts: collections.Counter[str] = collections.Counter()
-    warm_up = inputs("bert", 2, 4)  # so that each process finds PyTorch's tracer imported
+    warm_up = inputs("bert", *SIZES[0])  # so that each process finds PyTorch's tracer imported
     onnxscript_ops.export(shrunk("bert"), kwargs=warm_up, verbose=False)
     for architecture in parser.parse_args().architectures:
         status, detail = apart(verdict, architecture)
         counts[status] += 1
         print(architecture, status, detail, sep="\t", flush=True)
     print("#", ", ".join(f"{count} {status}" for status, count in counts.items()))
-    sys.exit(bool(set(counts) - {"ok", "not captured"}))
+    sys.exit(bool(set(counts) - {"ok"}))
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ def jagged(x):
 
 def scripted():
     unit = torch.jit.CompilationUnit(
-        "def f(x):\n  for i in range(x.size(0)): x = x + i\n  return x"
+        "def f(x):\n  for i in range(x.size(0)):\n    x = x + i\n  return x"
     )
     return lambda x: unit.f(x)
 

@@ -15,6 +15,8 @@ from onnxscript_ops.graph import (
     Numeric,
     Tensor,
     arange,
+    checks,
+    constant,
     convert,
     flatten,
     isfinite,
@@ -33,7 +35,7 @@ from onnxscript_ops.graph import (
     wide,
 )
 from onnxscript_ops.numerics import ordering
-from onnxscript_ops.numerics.accumulation import fold, reduced_shape
+from onnxscript_ops.numerics.accumulation import count_over, fold, reduced_shape
 from onnxscript_ops.numerics.elementary import atan2, complex_abs, complex_exp
 from onnxscript_ops.numerics.norms import vector_norm
 from onnxscript_ops.registry import (
@@ -65,6 +67,9 @@ def sum_(x: Numeric, dim: Axes = None, keepdim: bool = False) -> Numeric:
 def sum_to_size(x: Tensor, size: list[Dim]) -> Tensor:
     leading = x.ndim - len(size)
     axes = [*range(leading), *(leading + axis for axis, n in enumerate(size) if n == 1)]
+    if not leading and call().fake_arguments["self"].dtype != x.dtype:
+        summed = count_over(x, axes)  # or else PyTorch returns small integers as they are
+        checks.check(constant(summed, torch.int64) != 1, f"{checks.formula(summed)} != 1")
     return reshape(sum_(x, axes, True), size) if axes else x
 
 

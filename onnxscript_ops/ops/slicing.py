@@ -99,6 +99,21 @@ def split_evenly(x: Tensor, sections: Dim, dim: int) -> list[Tensor]:
     return split_with_sizes(x, [g.ceil_div(x.shape[dim] - i, count) for i in range(count)], dim)
 
 
+@implements(aten.vsplit.int, complex=PARTWISE)
+def vsplit(x: Tensor, sections: Dim) -> list[Tensor]:
+    return split_evenly(x, sections, 0)
+
+
+@implements(aten.hsplit.int, complex=PARTWISE)
+def hsplit(x: Tensor, sections: Dim) -> list[Tensor]:
+    return split_evenly(x, sections, min(x.ndim - 1, 1))
+
+
+@implements(aten.dsplit.int, complex=PARTWISE)
+def dsplit(x: Tensor, sections: Dim) -> list[Tensor]:
+    return split_evenly(x, sections, 2)
+
+
 @implements(aten.tensor_split.indices, complex=NATIVE)
 def split_at(x: Numeric, indices: list[Dim], dim: int) -> list[Numeric]:
     return [g.sliced(x, dim, start, stop) for start, stop in zip([0, *indices], [*indices, None])]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 
 from onnxscript_ops import graph as g
-from onnxscript_ops.errors import Refusal
 from onnxscript_ops.graph import Dim, Numeric, Tensor, axes_of, axis_of, op, replaced
 from onnxscript_ops.numerics.gathering import LONG_RUN, is_below
 from onnxscript_ops.registry import NATIVE, PARTWISE, AsIs, aten, call, implements
@@ -97,12 +96,6 @@ def squeeze(x: Tensor, axes: int | list[int] | None = None) -> Tensor:
     believed = [expression(size) for size in next(iter(call().fake_arguments.values())).shape]
     chosen = [] if axes == [] else axes_of(axes, x.ndim)
     gone = [axis for axis in chosen if believed[axis] == 1]
-    if x.ndim - len(gone) != call().fake_result.ndim:
-        raise Refusal(
-            "dim",
-            "a dynamic axis is 1 in the example, so the rank would depend on the input",
-            "make that axis static, or squeeze only the others",
-        )
     if all(x.shape[axis] == 1 for axis in gone):
         return g.squeeze(x, *gone)
     shape = [size for axis, size in enumerate(x.shape) if axis not in gone]

@@ -92,7 +92,7 @@ class Recording:
             )
         if self.open and written:
             self._forget_contents(mode.tracer, op, written)
-        if op in _SQUEEZES:
+        if op in SQUEEZES:
             args = self._without_ones(record, mode, *args, **kwargs), *args[1:]
         before, graph = self.ledger.guesses, mode.tracer.graph
         start = graph._root.prev
@@ -200,7 +200,14 @@ _COMPARISONS_OF_TENSORS: dict[Any, Any] = {
     aten.equal.default: _equal,
     aten.allclose.default: _allclose,
 }
-_SQUEEZES = (aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
+SQUEEZES = (
+    torch.ops.prims.squeeze.default,
+    *(
+        getattr(x, name)
+        for x in (aten.squeeze, aten.squeeze_copy)
+        for name in ("default", "dim", "dims")
+    ),
+)
 _SIZE = aten.sym_size.int
 _same_nodes = proxy_tensor._proxy_tensor_disable_update_tensor_tracker
 _active: contextvars.ContextVar[Recording | None] = contextvars.ContextVar(

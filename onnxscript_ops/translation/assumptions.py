@@ -24,7 +24,6 @@ from onnxscript_ops.translation.conditions import describe, identity
 from onnxscript_ops.translation.slots import Slot, values
 
 ASSERTIONS = (aten._assert_scalar.default, aten._assert_async.default, aten._assert_async.msg)
-SQUEEZES = (aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
 _ON_ALL_ELEMENTS = "all any flatten max mean min ravel std sum var".split()
 _ON_SHAPES = (aten.sym_size.int, aten.sym_numel.default)
 _ORDERABLE = (*g.FLOATS, *g.INTEGERS, torch.bool)

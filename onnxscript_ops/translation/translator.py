@@ -15,7 +15,7 @@ from onnxscript_ops.graph.builder import Builder
 from onnxscript_ops.registry import aten, calls
 from onnxscript_ops.registry.declarations import lookup
 from onnxscript_ops.torch_adapter.pieces import is_only_indexed
-from onnxscript_ops.torch_adapter.recording import GUESSED
+from onnxscript_ops.torch_adapter.recording import GUESSED, SQUEEZES
 from onnxscript_ops.translation import (
     aliasing,
     assumptions,
@@ -165,7 +165,7 @@ class Translator:
             if hasattr(op, "_schema") and op._schema.is_mutable and not lookup(op, False):
                 if mutation.functional_form(op) is not None:
                     return mutation.call_in_place(self, op, args, dict(kwargs), fake)
-        if op in assumptions.SQUEEZES and self.node is not None and self.node.target is op:
+        if op in SQUEEZES and self.node is not None and self.node.target is op:
             assumptions.check_rank(self.node, *args, **kwargs)
         if op is aten.as_strided.default:
             args, kwargs = _on_whole_storage(args, kwargs), {}

@@ -2,14 +2,12 @@
 
 Tensors are only ever cropped, since that keeps what an operator may rely on: values distinct,
 sorted, or in its domain, and a matrix triangular or positive definite. So that a graph also meets
-sizes above those it was captured at, it is captured on a crop and replayed on the whole.
+sizes above those it was captured at, it is captured on a crop and replayed on the whole. At any
+size that PyTorch takes, the graph must agree with it or stop at a check that it has listed.
 """
 
 import random
 import re
-
-import sympy
-import torch
 
 from tests.consistency.calls import INTEGERS, fingerprint
 
@@ -85,45 +83,7 @@ def _shapes(call):
     return [x.shape for x in call.tensors]
 
 
-class Constraints:
-    """What a program assumes about its sizes. Read before translating, which may assume more."""
-
-    def __init__(self, program):
-        graph = program.graph
-        self.inputs = [node.meta["val"] for node in graph.find_nodes(op="placeholder")]
-        self.inputs = self.inputs[len(self.inputs) - len(program.graph_signature.user_inputs) :]
-        self.outputs = [node.meta["val"] for node in graph.output_node().args[0]]
-        self.ranges, self.conditions = dict(program.range_constraints), []
-        if self.inputs and (sizes := self.inputs[0].fake_mode.shape_env):
-            deferred = [each for group in sizes.deferred_runtime_asserts.values() for each in group]
-            self.conditions = [sizes.replace(each.expr) for each in (*sizes.guards, *deferred)]
-
-    def allow(self, call, inputs, outputs):
-        """Whether the program serves a call, whose tensors are at these slices of its own."""
-        given = _sizes(self.inputs[inputs], call.tensors)
-        values = {formula: sympy.Integer(n) for formula, n in given if formula.is_Symbol}
-        if any(formula.xreplace(values) != n for formula, n in given):
-            return False
-        if any(
-            n not in self.ranges[symbol] for symbol, n in values.items() if symbol in self.ranges
-        ):
-            return False
-        try:
-            if any(condition.xreplace(values) == sympy.false for condition in self.conditions):
-                return False
-        except ZeroDivisionError:
-            return False
-        return call.expected is not None and self._predicts(call.expected.results, outputs, values)
-
-    def _predicts(self, results, outputs, values):
-        """A capture takes a dynamic size not to be 1, so it keeps an axis that `squeeze` drops."""
-        fakes = self.outputs[outputs]
-        if [x.ndim for x in fakes] != [x.ndim for x in results]:
-            return False
-        predicted = [(formula.xreplace(values), n) for formula, n in _sizes(fakes, results)]
-        return all(size == n for size, n in predicted if size.is_Integer)
-
-
-def _sizes(fakes, tensors):
-    pairs = [pair for fake, x in zip(fakes, tensors) for pair in zip(fake.shape, x.shape)]
-    return [(s.node.expr if isinstance(s, torch.SymInt) else sympy.Integer(s), n) for s, n in pairs]
+def fits(call, declared):
+    """Whether PyTorch takes a call, and its tensors have the sizes that the graph has fixed."""
+    sizes = (pair for x, shape in zip(call.tensors, declared) for pair in zip(x.shape, shape))
+    return call.expected is not None and all(n == m for n, m in sizes if isinstance(m, int))

@@ -129,7 +129,7 @@ class Runner:
 
     def _static(self, calls, opset):
         try:
-            run = self._export(Batch(calls), _inputs(calls), opset)
+            run, _ = self._export(Batch(calls), _inputs(calls), opset)
         except ExportError:
             _capture(calls, dynamic=False)
             raise
@@ -137,20 +137,23 @@ class Runner:
 
     def _dynamic(self, calls, opset):
         captured = [resizing.for_capture(call) for call in calls]
-        program = _capture(captured, dynamic=True)
-        constraints = resizing.Constraints(program)
-        inputs = _slices(len(call.tensors) for call in captured)
-        outputs = _slices(len(call.expected.results) for call in captured)
+        run, program = self._export(_capture(captured, dynamic=True), (), opset)
+        declared = [value.shape for value in program.model.graph.inputs]
+        parts = _slices(len(call.tensors) for call in captured)
         replays = [
-            resizing.replays(call, small, lambda other, at=at: constraints.allow(other, *at))
-            for call, small, *at in zip(calls, captured, inputs, outputs)
+            resizing.replays(call, small, functools.partial(resizing.fits, declared=declared[part]))
+            for call, small, part in zip(calls, captured, parts)
         ]
-        run = self._export(program, (), opset)
-        for others in [captured, *itertools.zip_longest(*replays)]:
-            yield from run([other or small for other, small in zip(others, captured)])
+        yield from run(captured)
+        for others in itertools.zip_longest(*replays):
+            try:
+                yield from run([other or small for other, small in zip(others, captured)])
+            except runtimes.RunError as error:
+                if not any(entry.condition in str(error) for entry in program.assumptions):
+                    raise
 
     def _export(self, model, args, opset):
-        """A function that runs the exported graph on calls, and pairs each with its results."""
+        """The program, after a function that runs it on calls and pairs each with its results."""
         program = onnxscript_ops.export(
             model, args, opset_version=opset, target=self.target, verbose=False
         )
@@ -166,7 +169,7 @@ class Runner:
             parts = _slices(len(call.expected.results) for call in calls)
             return [(call, results[part]) for call, part in zip(calls, parts)]
 
-        return run
+        return run, program
 
 
 def can_be_exported(call):

@@ -176,7 +176,9 @@ class Conversion:
         for site, earlier in reversed(self.loops):
             if not symbols.underlying(number.node.shape_env, number.node.expr) <= earlier:
                 raise Unconvertible(site, "its body needs a Python value that changes in each pass")
-        self.fixes_a_size |= not isinstance(number, torch.SymBool)
+        env = number.node.shape_env
+        is_on_axes = symbols.underlying(env, number.node.expr) & symbols.required_axes(env).keys()
+        self.fixes_a_size |= bool(is_on_axes) and not isinstance(number, torch.SymBool)
         value = self.recording.ledger.example_of(number) if value is None else value
         self._note(number, value)
         self.recording.ledger.check(number, value, Kind.ASSUMED)

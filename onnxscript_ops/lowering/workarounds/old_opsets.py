@@ -77,14 +77,20 @@ def resize_with_every_input(x: Tensor, *given: Tensor | None, **settings: Any) -
 
 @workaround("Reshape")
 def reshape_without_allowzero(x: Tensor, shape: Tensor, allowzero: int = 0) -> Tensor:
-    """A size of 0 copies the input's. If that is another, Reshape fails or Expand corrects it."""
+    """A size of 0 would copy the input's. So the first is inferred, and others expand from 1."""
     sizes = shape.entries
     if not allowzero or sizes is None:
         return NotImplemented
     if 0 in sizes:
         return full(sizes, 0, x.dtype)
-    y = op.Reshape(x, shape, shape=sizes)
-    return y if all(isinstance(size, int) for size in sizes) else op.Expand(y, shape, shape=sizes)
+    if all(isinstance(size, int) for size in sizes):
+        return op.Reshape(x, shape, shape=sizes)
+    is_zero = (shape == 0).to(torch.int64)
+    is_first = is_zero * (op.CumSum(is_zero, 0) == 1).to(torch.int64)
+    y = op.Reshape(
+        x, shape + is_zero - 2 * is_first, shape=[n if isinstance(n, int) else None for n in sizes]
+    )
+    return op.Expand(y, shape, shape=sizes)
 
 
 @workaround("Split")

@@ -11,3 +11,9 @@ def sym_size(make):
 def sym_numel(make):
     yield call(make(2, 3))
     yield call(make())
+
+
+@samples(aten.sym_stride.int)
+def sym_stride(make):
+    yield call(make(2, 3, 4), 0)
+    yield call(make(2, 3), -1)

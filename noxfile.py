@@ -22,6 +22,18 @@ ROOT = Path(__file__).resolve().parent
 PYPROJECT = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
 TORCH = "torch==2.13.0"
 LATER_TORCH = ("torch==2.14.1", "torchvision==0.29.1")
+LIBRARIES = """diffusers==0.43.0 einops==0.8.2 kornia==0.9.2 monai==1.6.2 timm==1.0.32
+segmentation-models-pytorch==0.6.0 torch-geometric==2.8.1 ultralytics==8.4.190""".split()
+#: Installed without their dependencies, one of which reports usage over the network.
+CONSUMERS = {
+    "ort-1.17": "numpy<2 onnxruntime==1.17.3",
+    "ort-1.23": "numpy onnxruntime==1.23.2",
+    "ort-openvino": "numpy onnxruntime-openvino==1.24.1",
+    "openvino": "numpy packaging openvino==2026.5.1",
+    "tract": "numpy tract==0.23.9",
+    "opencv": "numpy opencv-python-headless==5.1.0.95",
+}
+TOOLS = ("quant_pre_process", "tensorrt-rules")
 CPU_WHEELS = "https://download.pytorch.org/whl/cpu"
 SUITE = "tests/consistency/test_overloads.py"
 IN_PARALLEL = ["--numprocesses=auto", "--dist=worksteal"]
@@ -164,6 +176,23 @@ def generation_sweep(session: nox.Session) -> None:
 
 
 @nox.session(python=False)
+def portability(session: nox.Session) -> None:
+    """Give our graphs and stock's to other runtimes and tools: -- openvino tract --only=lenet"""
+    named = [x for x in session.posargs if not x.startswith("-")] or [*CONSUMERS, *TOOLS]
+
+    def consumer(kind: str) -> str:
+        def install(folder: Path) -> None:
+            pip(session, new_python(session, folder), "--no-deps", *CONSUMERS[kind].split())
+
+        if kind not in CONSUMERS:
+            return kind
+        return f"{kind}={python_in(prepared(f'consumer-{kind}', CONSUMERS[kind], install))}"
+
+    options = (x for x in session.posargs if x.startswith("-"))
+    run(session, project(session), "-m", "benchmarks.portability", *map(consumer, named), *options)
+
+
+@nox.session(python=False)
 def census(session: nox.Session) -> None:
     """Count the OpInfo operators that each exporter gets right: -- float32 --stride 10"""
     run(session, project(session), "-m", "benchmarks.census", *session.posargs)
@@ -253,6 +282,15 @@ def vision(session: nox.Session) -> None:
     pip(session, python, "--editable", ".[test]")
     run(session, python, "-c", "import torchvision.ops")  # or else the tests would only be skipped
     pytest(session, python, "tests/ops/test_vision.py", "--quiet", *session.posargs)
+
+
+@nox.session(reuse_venv=True)
+def libraries(session: nox.Session) -> None:
+    """Export other libraries' models with us and with both stock exporters: -- --only timm"""
+    python = session.virtualenv.bin + os.sep + "python"
+    install_torch(session, python, *LATER_TORCH)
+    pip(session, python, *LIBRARIES, "--editable", ".[models]")
+    run(session, python, "-m", "benchmarks.libraries", *session.posargs)
 
 
 @nox.session(reuse_venv=True)

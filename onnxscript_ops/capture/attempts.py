@@ -8,10 +8,11 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
+from onnxscript_ops import torch_adapter
 from onnxscript_ops.capture import control_flow
 from onnxscript_ops.capture.control_flow import Conversion, Restart, bytecode
 from onnxscript_ops.capture.heap import Heap
-from onnxscript_ops.torch_adapter import SYMBOLS, frames, tracing
+from onnxscript_ops.torch_adapter import SYMBOLS, frames, symbols, tracing
 from onnxscript_ops.torch_adapter.recording import Unconvertible
 
 #: After a failure that names no site, the last ones used are given up: so many, and then all.
@@ -34,6 +35,8 @@ def until_settled(
                 program = trace()
             if not conversion.wants_more:
                 program.graph_module.meta[tracing.SELF_CONTAINED] = recording.ledger.in_bodies
+                if env := torch_adapter.fake_mode_of(program.graph).shape_env:
+                    symbols.declare_ours(program, env)
                 return program
         except Restart:
             pass

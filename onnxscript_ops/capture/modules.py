@@ -34,7 +34,7 @@ def as_module(model: Any) -> torch.nn.Module:
         )
     if isinstance(model, torch.nn.Module):
         return torch_adapter.uncompiled(model)
-    return _Function(model)
+    return _Function((lambda *args: model(*args)) if inspect.isbuiltin(model) else model)
 
 
 @contextlib.contextmanager

@@ -282,6 +282,7 @@ def decisions_recorded(ledger: Ledger) -> Iterator[None]:
             formula = node._expr if node.pytype is bool else sympy.Eq(node._expr, value)
             summary = torch._guards.TracingContext.extract_stack()[-1]
             holds = formula if value or node.pytype is not bool else ~formula
+            holds = symbols.outside_dynamo(node.shape_env, holds)
             ledger.in_bodies.append((holds, summary.filename, summary.lineno))
         return value
 

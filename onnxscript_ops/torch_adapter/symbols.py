@@ -9,6 +9,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx.experimental.sym_node import _NO_HINT, SymNode
 from torch.fx.experimental.symbolic_shapes import (
     ShapeEnv,
@@ -152,9 +153,31 @@ def guards(env: ShapeEnv, *, of_kernels: bool) -> Iterator[tuple[Any, str, int]]
     for formula, frame, place in records:
         if hasattr(frame, "filename") and frames.is_model_code(frame.filename):
             yield formula, frame.filename, frame.lineno
-        elif of_kernels:  # Dynamo says where it was in the model
+        elif of_kernels or "_dynamo" in getattr(frame, "filename", ""):  # it names the model's line
             found = re.search(r"# (\S+):(\d+) in ", getattr(place, "maybe_user_loc", None) or "")
             yield formula, *((found[1], int(found[2])) if found else ("", 0))
+
+
+def declare_ours(program: torch.export.ExportedProgram, env: ShapeEnv) -> None:
+    """A saved program loads only if it has the bounds of every symbol."""
+    ours = (symbol for symbol, sources in env.var_to_sources.items() if not sources)
+    program.range_constraints.update({symbol: env.var_to_range[symbol] for symbol in ours})
+
+
+def outside_dynamo(env: ShapeEnv, formula: Any) -> Any:
+    """Dynamo has symbols of its own for the sizes that reach a body. This is in the caller's."""
+    values = InstructionTranslator.current_tx().output.resolve_source_value
+
+    def outer(symbol: sympy.Symbol) -> Any:
+        sources = env.var_to_sources.get(symbol)
+        if not sources or not isinstance(size := values(sources[0]), torch.SymInt):
+            return symbol
+        named, result = definitions(size.node.shape_env), size.node._expr
+        while result.free_symbols & named.keys():
+            result = result.xreplace(named)
+        return result
+
+    return formula.xreplace({symbol: outer(symbol) for symbol in formula.free_symbols})
 
 
 def is_settled(env: ShapeEnv, formula: Any) -> bool:

@@ -176,9 +176,10 @@ def _evaluated(formula: Any, sizes: dict[Any, g.Dim]) -> Any:
     if formula in (True, False):
         return bool(formula)
     if (op := _OPERATORS.get(type(formula).__name__)) is None:
-        raise Refusal(
-            "", f"it was captured only for {formula}", "export the module, not its program"
+        reason = (
+            f"{current().origin['source']} decides on a size that no check can reach ({formula})"
         )
+        raise Refusal("", reason, "export the module, and write its branches and loops in Python")
 
     def call(*args: Any) -> Slot:
         result = Slot(lookup(op, False).function(*values(args)), None)  # type: ignore[union-attr]

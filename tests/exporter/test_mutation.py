@@ -1,5 +1,9 @@
 """In-place writes are seen through every alias, as they are in PyTorch."""
 
+import cProfile
+import pstats
+
+import pytest
 import torch
 from parameterized import parameterized
 
@@ -98,3 +102,78 @@ def test_writes_to_the_parts_of_a_complex_tensor():
         return w
 
     support.check(model, torch.randn(3, dtype=torch.complex64))
+
+
+@parameterized.expand(
+    [
+        ("expand", lambda y: y.expand(3, 6)[:1].zero_()),
+        ("unfold", lambda y: y.unfold(0, 3, 1)[1].add_(5)),
+        ("as_strided", lambda y: y.as_strided((2, 3), (2, 1))[0].mul_(2)),
+    ]
+)
+def test_a_write_through_a_view_that_overlaps_itself(name, write):
+    def model(x):
+        y = x * 1
+        windows = y.unfold(0, 2, 1)
+        return write(y) * 1, y, windows * 1
+
+    support.check(model, torch.randn(6))
+
+
+@pytest.mark.filterwarnings("ignore:The model writes")
+def test_buffers_that_view_one_another():
+    class Cache(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("both", torch.zeros(2, 4))
+            self.register_buffer("keys", self.both[0])
+
+        def forward(self, x):
+            self.both[0] += x
+            return self.keys * 2
+
+    x = torch.randn(4)
+    torch.testing.assert_close(support.run(support.export(Cache(), x), x)[0], 2 * x)
+
+
+@pytest.mark.filterwarnings("ignore:The model writes")
+def test_a_tensor_in_a_closure_is_written_once_and_left_as_it_was():
+    held = {"totals": [torch.zeros(4)]}
+    program = support.export(lambda x: x + held["totals"][0].add_(1), torch.zeros(4))
+    assert not held["totals"][0].any()
+    assert support.run(program, torch.zeros(4))[0].tolist() == [1] * 4
+
+
+def chained_views(count):
+    def model(x):
+        y = view = x * 1
+        for _ in range(count):
+            view = view.t()
+        view += 1
+        return y
+
+    return model, torch.randn(2, 3)
+
+
+def written_rows(count):
+    def model(x):
+        y = x * 1
+        for row in y.unbind(0):
+            row += 1
+        return y
+
+    return model, torch.randn(count, 3)
+
+
+def test_a_long_chain_of_views_needs_no_recursion():
+    support.check(*chained_views(1000))
+
+
+def test_the_work_of_writing_to_every_row_is_linear():
+    def calls(count):
+        with cProfile.Profile() as profile:
+            support.export(*written_rows(count))
+        return pstats.Stats(profile).total_calls
+
+    support.check(*written_rows(3))
+    assert calls(100) < 12 * calls(10)

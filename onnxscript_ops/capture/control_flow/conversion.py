@@ -125,6 +125,11 @@ class Conversion:
             raising = bytecode.answer_that_raises(frame)
         if raising is not None and value == raising and not decision.is_open:
             return value
+        position = bytecode.position(frame.f_code, frame.f_lasti)
+        is_checked = decision.is_open or decision.is_literal or decision.is_declared
+        if is_checked and is_bool and raising is None and self.rewrites:
+            if (answer := _answer_without_effect(frame, position)) is not None:
+                return answer
         if not decision.is_open:
             if decision.is_literal and raising is not None:
                 self.require(number, value, frame.f_code.co_filename)
@@ -139,13 +144,6 @@ class Conversion:
             return not raising
         if decision.is_required:
             return False
-        position = bytecode.position(frame.f_code, frame.f_lasti)
-        if (
-            is_bool
-            and self.rewrites
-            and (answer := _answer_without_effect(frame, position)) is not None
-        ):
-            return answer
         if self.want(frame.f_code.co_filename, position, is_bool):
             return self._provisional(decision, (frame.f_code, position))
         if is_bool and self.forks:

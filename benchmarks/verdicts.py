@@ -24,17 +24,16 @@ def judge(build: Callable[[], Case], export: Callable[..., Any]) -> tuple[str, s
     stage = "not built"
     try:
         case = build()
-        with torch.no_grad():
-            case.model(*copy.deepcopy(case.args))
+        _run(case, case.args)
         stage = "refused"
         program = export(case.model, case.args, dynamic_shapes=case.dynamic_shapes, verbose=False)
         stage = "broken"
         session = load(program.model_proto.SerializeToString())
-        dataclasses.replace(case, more_args=()).check(session)
+        _alone(case, case.args).check(session)
         served = [args for args in case.more_args if _is_served(case, args)]
         for args in served:
             stage = "other sizes"
-            dataclasses.replace(case, args=args, more_args=()).check(session)
+            _alone(case, args).check(session)
     except Exception as error:
         if stage in ("broken", "other sizes"):
             is_check = stage == "other sizes" and "assumption" in str(error)
@@ -47,8 +46,21 @@ def judge(build: Callable[[], Case], export: Callable[..., Any]) -> tuple[str, s
     return "ok", "; ".join([f"{1 + len(served)} sizes", *notes])
 
 
+def _alone(case: Case, args: Any) -> Case:
+    """Some models remember the size of their last input, so each run has a copy."""
+    weights = {id(x): x for x in case.model.parameters()}
+    return dataclasses.replace(
+        case, model=copy.deepcopy(case.model, weights), args=args, more_args=()
+    )
+
+
+@torch.no_grad()
+def _run(case: Case, args: Any) -> None:
+    _alone(case, args).model(*copy.deepcopy(args))
+
+
 def _is_served(case: Case, args: Any) -> bool:
-    with contextlib.suppress(AssertionError, IndexError, RuntimeError, ValueError), torch.no_grad():
-        case.model(*copy.deepcopy(args))
+    with contextlib.suppress(AssertionError, IndexError, RuntimeError, ValueError):
+        _run(case, args)
         return True
     return False

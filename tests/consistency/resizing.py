@@ -9,6 +9,9 @@ size that PyTorch takes, the graph must agree with it or stop at a check that it
 import random
 import re
 
+import torch
+
+from onnxscript_ops import torch_adapter
 from tests.consistency.calls import INTEGERS, fingerprint
 
 #: PyTorch's kernels for these do not check indices, which a crop leaves pointing out of bounds.
@@ -84,6 +87,17 @@ def _shapes(call):
 
 
 def fits(call, declared):
-    """Whether PyTorch takes a call, and its tensors have the sizes that the graph has fixed."""
+    """Whether a call has the sizes that the graph has fixed, and PyTorch takes it."""
     sizes = (pair for x, shape in zip(call.tensors, declared) for pair in zip(x.shape, shape))
-    return call.expected is not None and all(n == m for n, m in sizes if isinstance(m, int))
+    if any(n != m for n, m in sizes if isinstance(m, int)):
+        return False
+    try:  # first without data, since some real kernels write out of bounds at a wrong shape
+        with torch_adapter.faking(torch_adapter.new_fake_mode()):
+            call.op(*(fake := call.map(_without_data)).args, **fake.kwargs)
+    except Exception:
+        return False
+    return call.expected is not None
+
+
+def _without_data(x):
+    return torch.empty(x.shape, dtype=x.dtype) if isinstance(x, torch.Tensor) else x

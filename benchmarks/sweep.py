@@ -138,7 +138,8 @@ class Positional(torch.nn.Module):
 
     def forward(self, *args: torch.Tensor) -> list[torch.Tensor]:
         results = self.model(**dict(zip(self.names, args)), **self.options)
-        return tensors([x for name, x in results.items() if name != "past_key_values"])
+        left_out = ("past_key_values", "image_hidden_states")  # a cache; a tensor for each image
+        return tensors([x for name, x in results.items() if name not in left_out])
 
 
 def verdict(architecture: str) -> tuple[str, str]:

@@ -28,6 +28,8 @@ UNDEFINED: Any = _Undefined()
 _ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, range, torch.dtype))
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _ENTRY_POINTS = ("forward", "__call__")
+#: No call of a module runs these.
+_IDLE_HOOKS = ("_backward_", "_state_dict_", "_load_state_dict_")
 _LARGEST_WATCHED_ARRAY = 1 << 16
 
 
@@ -83,7 +85,8 @@ class Heap:
         if isinstance(x, tuple):
             parts += x
         if isinstance(x, torch.nn.Module):
-            self.seen.update((id(held), held) for name, held in vars(x).items() if "_hook" in name)
+            idle = (held for name, held in vars(x).items() if name.startswith(_IDLE_HOOKS))
+            self.seen.update((id(held), held) for held in idle)
         if _has_own_state(type(x)):
             parts += [type(x), *([vars(x)] if hasattr(x, "__dict__") else [])]
         return parts

@@ -11,6 +11,7 @@ from onnxscript_ops.graph import (
     Complex,
     Numeric,
     Tensor,
+    concat,
     full,
     isinf,
     isnan,
@@ -19,6 +20,7 @@ from onnxscript_ops.graph import (
     op,
     positions,
     reshape,
+    sliced,
     where,
     wide,
 )
@@ -44,6 +46,16 @@ def accumulating(x: Numeric) -> Numeric:
 @implements(aten.cumsum.default, compute=RESULT, complex=NATIVE)
 def cumsum(x: Numeric, dim: int) -> Numeric:
     return ordering.cumsum(x.to(wide(x.dtype)), dim)
+
+
+@implements(aten.diff.default, compute=RESULT, complex=NATIVE)
+def diff(x: Numeric, n: int, dim: int, prepend: Numeric | None, append: Numeric | None) -> Numeric:
+    if n:
+        x = concat([part for part in (prepend, x, append) if part is not None], dim)
+    for _ in range(n):
+        later, earlier = sliced(x, dim, 1), sliced(x, dim, 0, -1)
+        x = later ^ earlier if x.dtype == torch.bool else later - earlier
+    return x
 
 
 @implements(aten.cumprod.default, compute=RESULT, complex=NATIVE)

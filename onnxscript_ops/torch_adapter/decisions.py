@@ -22,6 +22,7 @@ from torch._dynamo.variables.tensor import SymNodeVariable
 from torch.fx.experimental import proxy_tensor, symbolic_shapes
 from torch.fx.experimental.sym_node import SymNode, wrap_node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._sympy.functions import Min, Mod, PythonMod
 
 from onnxscript_ops.torch_adapter import symbols
 from onnxscript_ops.torch_adapter.frames import deciding_frame, is_in_assert
@@ -184,6 +185,8 @@ class Ledger:
                 raise ValueError("the kernel goes on as if it could infer that value")
             return value
         value = self._general_value(node)
+        if not self._kept and _asks_for_one(formula):  # a derived size, too, is 1 only by chance
+            value = sympy.sympify(not formula.is_Equality)
         fact = formula if value else ~formula
         if value == example and not self._kept and fact.is_Equality:
             self._learn(env, fact)
@@ -223,6 +226,11 @@ class Ledger:
                     self._kept |= involved
         finally:
             self._kept, self._in_kernel = outside
+
+
+def _asks_for_one(formula: Any) -> bool:
+    is_comparison = isinstance(formula, sympy.Eq | sympy.Ne) and 1 in formula.args
+    return is_comparison and not formula.has(Min, Mod, PythonMod)
 
 
 def _oblivious(enabled: bool) -> contextlib.AbstractContextManager[Any]:

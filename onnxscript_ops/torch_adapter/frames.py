@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_EXPORT_FOLDER = os.path.join(TORCH_FOLDER, "export", "")
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 #: The parts of PyTorch that are models' code rather than the tracer's.
 _MODELS = tuple(
@@ -39,6 +40,15 @@ def deciding_frame(outside_torch: bool = False) -> FrameType:
     while frame.f_back and not is_model_code(frame.f_code.co_filename, outside_torch):
         frame = frame.f_back
     return frame
+
+
+def model_frames() -> list[FrameType]:
+    """Those between here and `torch.export`, innermost first and without PyTorch's own."""
+    found, frame = [], sys._getframe(1)
+    while frame.f_back and not frame.f_code.co_filename.startswith(_EXPORT_FOLDER):
+        found += [frame] * is_model_code(frame.f_code.co_filename, outside_torch=True)
+        frame = frame.f_back
+    return found
 
 
 def is_in_assert() -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,9 +18,9 @@ from torch.utils._sympy.functions import Max, Min
 from onnxscript_ops.torch_adapter import symbols
 from onnxscript_ops.torch_adapter.patches import patch
 
-_ARITHMETIC = "add sub mul int_floordiv eq ne lt le gt ge sym_max sym_min sym_and sym_or".split()
+_ARITHMETIC = "add sub mul int_floordiv eq ne lt le gt ge sym_max sym_min and_ or_".split()
 _NESTING = "int_floordiv mod sym_max sym_min ceil floor trunc".split()
-_LONGEST_FORMULA = 12
+_LONGEST_FORMULA = 7
 
 
 @contextlib.contextmanager
@@ -65,7 +66,7 @@ def remembered_arithmetic() -> Iterator[None]:
             key = (a.expr, b.expr, a.hint, b.hint, a.pytype, b.pytype, id(a.shape_env))
             if key not in answers:
                 answers[key] = method(a, b)
-            return answers[key]
+            return copy.copy(answers[key])  # a tracer tells nodes apart by identity
 
         return remembering
 

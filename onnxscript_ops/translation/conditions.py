@@ -11,6 +11,7 @@ import torch
 from onnxscript_ops import graph as g
 from onnxscript_ops.graph import checks
 from onnxscript_ops.registry import aten
+from onnxscript_ops.torch_adapter import HigherOrderOperator
 from onnxscript_ops.translation.slots import Slot
 
 _DEPTH = 7
@@ -45,6 +46,8 @@ def describe(x: Any, depth: int = _DEPTH) -> str:
     if not isinstance(x.call, tuple) or depth == 0:
         return x.call if isinstance(x.call, str) else "..."
     op, args = x.call
+    if isinstance(op, HigherOrderOperator):
+        return f"{op.name()}(...)"
     name = getattr(op, "overloadpacket", op).__name__
     if op is torch.sym_not and (inner := _size_comparison(args[0])) is not None:
         op, args = _OPPOSITES[inner[0]], inner[1]

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import onnxscript_ops
 from tests import support
 from tests.capture.programs import assert_equal, equal_at, exported, rows, signs, stops_at_last
 
@@ -127,6 +128,36 @@ def test_none_on_one_side(x):
         mask = torch.ones_like(x).tril()
     y = LINEAR(x)
     return y if mask is None else y * mask
+
+
+def _mask_if_odd(x):
+    if x.shape[0] % 2 == 0:
+        return None
+    return torch.ones_like(x).tril()
+
+
+@equal_at(rows(4, 5))
+def test_none_from_a_helper(x):
+    mask = _mask_if_odd(x * 2)
+    limit = 3 if x.shape[0] > 4 else None
+    return (x if mask is None else x * mask)[:limit]
+
+
+def test_hooks_that_the_model_adds_are_undone_with_its_other_changes():
+    class Lazy(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.is_hooked = nn.Identity(), False
+
+        def forward(self, x):
+            if not self.is_hooked:
+                self.inner.register_forward_hook(lambda module, args, y: y + 1)
+                self.is_hooked = True
+            return self.inner(x) if x.sum() > 0 else -x
+
+    model = Lazy()
+    program = onnxscript_ops.export(model, torch.ones(2))
+    assert program(torch.ones(2))[0].tolist() == model(torch.ones(2)).tolist() == [2, 2]
 
 
 @equal_at(rows(4, 5))

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import onnxscript_ops
 from tests.capture.programs import equal_at, exported, rows, signs, stops_at_last
@@ -198,3 +199,15 @@ def test_segments_whose_number_varies(x, counts):
     sizes = counts.tolist()
     parts = [a.softmax(0) * b for a, b in zip(torch.split(x, sizes), x.flip(0).split(sizes))]
     return torch.cat(parts) * max(sizes) + sum(sizes)
+
+
+@equal_at(rows(3, 1, 6), **LOOP)
+def test_lists_are_added(x):
+    doubled = [row * 2 for row in x]
+    both = [x[0]] + doubled + doubled[::-1]
+    return torch.stack(both) * len(both)
+
+
+@stops_at_last(rows(3, 4), warning="== 3")
+def test_a_list_that_is_walked_keeps_its_tensors(x):
+    return tree_leaves({"rows": [row * 2 for row in x]})

@@ -67,12 +67,16 @@ def branch(site: Any, test: Any, then: Block, otherwise: Block) -> Any:
         return _merged(state, condition, sides)
     except Mismatch as mismatch:
         site.give_up(str(mismatch))
-    if site.can_take_tail and conversion.want_tail(site):
-        raise Restart
-    if site.can_take_tail and conversion.forks:
-        for path in reversed(sides):
-            path.region.discard()
-        raise Undecided(condition)
+    is_on_sizes = condition.node.hint is not None  # so it will be known again, in another pass
+    if site.statement is not None and (is_on_sizes or site.key[1] == "If"):
+        if conversion.want_tail(site.file, site.statement):
+            raise Restart
+        if is_on_sizes and conversion.forks:
+            for path in reversed(sides):
+                path.region.discard()
+            raise Undecided(condition)
+        if is_on_sizes and conversion.want_callers_tail():
+            raise Restart
     answer = conversion.recording.ledger.example_of(condition)
     return _only(state, sides, answer, lambda: conversion.assume(condition, answer))
 

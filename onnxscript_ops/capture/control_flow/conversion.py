@@ -10,6 +10,7 @@ import ast
 import collections
 import contextlib
 import contextvars
+import itertools
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
@@ -17,6 +18,7 @@ from typing import Any
 import torch
 
 from onnxscript_ops.capture.control_flow import bytecode, sources
+from onnxscript_ops.capture.heap import is_generated
 from onnxscript_ops.errors import ExportError
 from onnxscript_ops.torch_adapter import frames, symbols
 from onnxscript_ops.torch_adapter.decisions import Decision, Kind
@@ -88,15 +90,26 @@ class Conversion:
         self.wants_more |= is_new
         return is_new
 
-    def want_tail(self, site: Any) -> bool:
-        """Have the rest of the function moved into a branch. False if that is not to be tried."""
-        definition = sources.definition_at(site.file, site.position)
-        tails = self._tails[definition]
-        if definition is None or site in tails or len(tails) == _MOST_TAILS:
+    def want_tail(self, file: str, position: Any) -> bool:
+        """Have the rest of a function moved into a statement. False if that is not to be tried."""
+        statements = [x for x in sources.path_to(file, position) if isinstance(x, ast.stmt)]
+        if (definition := sources.definition_at(file, position)) is None:
             return False
-        tails.add(site)
-        self.wanted.setdefault(definition, set()).add(tuple(site.position))
+        tails, statement = self._tails[definition], sources.span(statements[-1])
+        if statement in tails or len(tails) == _MOST_TAILS or statement == definition.span:
+            return False
+        tails.add(statement)
+        self.wanted.setdefault(definition, set()).add(("tail", *statement))
         return True
+
+    def want_callers_tail(self) -> bool:
+        """For a function whose results cannot be merged, as when it gives a mask or None."""
+        # A rewritten function is several frames: those of its blocks, and then its own.
+        for inner, outer in itertools.pairwise(frames.model_frames()):
+            if not is_generated(inner.f_code):
+                code = outer.f_code
+                return self.want_tail(code.co_filename, bytecode.position(code, outer.f_lasti))
+        return False
 
     def abandon(self, site: Any, reason: str) -> None:
         """Without a site, it is all that were used."""

@@ -301,6 +301,8 @@ def _tensor(site: Any, items: Any, dtype: Any = None, **options: Any) -> Any:
 
 @_form_of(list, tuple)
 def _copied(site: Any, items: Any) -> Any:
+    if isinstance(items, torch.Tensor) and items.ndim:
+        return _unbound(site, items)
     return items[:] if isinstance(items, DynamicList) and items.axis is None else NotImplemented
 
 

@@ -10,7 +10,7 @@ import torch
 
 from onnxscript_ops.capture.control_flow.conversion import current
 from onnxscript_ops.capture.heap import UNDEFINED
-from onnxscript_ops.torch_adapter import SYMBOLS, regions, symbols
+from onnxscript_ops.torch_adapter import SYMBOLS, pytree, regions, symbols
 from onnxscript_ops.torch_adapter.pieces import Pieces
 from onnxscript_ops.torch_adapter.recording import Unconvertible
 
@@ -125,20 +125,35 @@ class DynamicList(list[Any]):
         x = regions.as_tensor(x, regions.kind_of(x)) if is_number else x
         if self.axis is None and (axes := varying_axes(x)):
             self.join_along(axes[0])
-        piece = x[None] if self.axis is None else x
+        self._add(x[None] if self.axis is None else x)
+
+    def _add(self, piece: torch.Tensor) -> None:
         if self.tensor is UNDEFINED:
             self.tensor = piece.clone()
-        elif self.tensor.dtype != x.dtype or self.tensor.ndim != piece.ndim:
+        elif self.tensor.dtype != piece.dtype or self.tensor.ndim != piece.ndim:
             self._refuse()
         else:
             axis = self.axis or 0
             shape = [*piece.shape[:axis], self.tensor.shape[axis], *piece.shape[axis + 1 :]]
             self.tensor = torch.cat([self.tensor.reshape(shape), piece], axis)  # it may be empty
-        current().recording.may_share(self.site, [x, self.tensor])
+        current().recording.may_share(self.site, [piece, self.tensor])
 
     def extend(self, items: Iterable[Any]) -> None:
-        for x in items:
-            self.append(x)
+        if not isinstance(items, DynamicList):
+            for x in items:
+                self.append(x)
+        elif items.tensor is not UNDEFINED:
+            if self.tensor is UNDEFINED:
+                self.has_numbers = items.has_numbers
+            if self.axis is None and items.axis is not None:
+                self.join_along(items.axis)
+            self._add(items.stacked() if self.axis is None else items.joined(self.axis))
+
+    def __add__(self, items: Iterable[Any]) -> DynamicList:  # type: ignore[override]
+        return DynamicList(self.site, self).__iadd__(items)
+
+    def __radd__(self, items: Iterable[Any]) -> DynamicList:
+        return DynamicList(self.site, items).__iadd__(self)
 
     def __iadd__(self, items: Iterable[Any]) -> DynamicList:  # type: ignore[misc]
         self.extend(items)
@@ -172,6 +187,16 @@ class DynamicList(list[Any]):
             return self.stacked()[index].item() if self.has_numbers else self.stacked()[index]
         rows = self.stacked().flip(0) if index == slice(None, None, -1) else self.stacked()[index]
         return rows_of(self.site, rows, self.has_numbers)
+
+
+# Or else code that walks a result would take it for a leaf, and pass its tensors over.
+pytree.register_pytree_node(
+    DynamicList,
+    lambda items: (list(items), None),
+    lambda items, context: list(items),
+    serialized_type_name="onnxscript_ops.DynamicList",
+    flatten_with_keys_fn=lambda x: ([(pytree.SequenceKey(i), y) for i, y in enumerate(x)], None),
+)
 
 
 def rows_of(site: Any, tensor: torch.Tensor, as_numbers: bool = False) -> DynamicList:

@@ -81,15 +81,15 @@ def _load(name: str) -> ast.Name:
 class Rewriter(ast.NodeTransformer):
     """`site(node, **facts)` gives the string that will be replaced by that node's Site.
 
-    `deciding` has the spans of the expressions that decide inside, and of the `if` statements whose
-    sides could not be merged.
+    `deciding` has the spans of the expressions that decide inside and, after "tail", of the
+    statements that are to take in the rest of the function.
     """
 
     def __init__(
         self,
         function: Function,
         site: Callable[..., str],
-        deciding: Collection[tuple[int, int, int, int]],
+        deciding: Collection[tuple[Any, ...]],
     ) -> None:
         self._function, self._site, self._deciding = function, site, deciding
         self._serial = itertools.count()
@@ -105,9 +105,7 @@ class Rewriter(ast.NodeTransformer):
 
     def _rewrite_statements(self, function: ast.FunctionDef) -> None:
         last = ast.copy_location(ast.Return(None), function.body[-1])
-        body = tails.duplicated(
-            [*function.body, last], lambda x: isinstance(x, ast.If) and span(x) in self._deciding
-        )
+        body = tails.duplicated([*function.body, last], self._takes_tail)
         declarations = [
             node for node in within(body) if isinstance(node, ast.Global | ast.Nonlocal)
         ]
@@ -127,6 +125,9 @@ class Rewriter(ast.NodeTransformer):
         block, name = self._define(self._block(body, frozenset()), function)
         result = self._call("result", function, ast.Call(name, [], []))
         function.body = [*declarations, *never * bool(targets), block, ast.Return(result)]
+
+    def _takes_tail(self, node: ast.AST) -> bool:
+        return isinstance(node, ast.stmt) and ("tail", *span(node)) in self._deciding
 
     def _call(self, method: str, at: Any, *args: ast.expr, **facts: Any) -> ast.Call:
         function = ast.Attribute(ast.Constant(self._site(at, **facts)), method, ast.Load())
@@ -187,10 +188,9 @@ class Rewriter(ast.NodeTransformer):
         live = facts["live"]
         if tails.is_fork(node):
             parts = [self._define(self._block(node.body, live), node)]  # type: ignore[attr-defined]
-            call = self._call("forked", node, parts[0][1], **facts)
+            call = self._call("forked", node, parts[0][1], is_fork=True, **facts)
         elif isinstance(node, ast.If):
             test = self._test(node.test)
-            facts["can_take_tail"] = True
             if _only_raises(node.body) or _only_raises(node.orelse):
                 facts["raising"] = _only_raises(node.body)
             parts = [

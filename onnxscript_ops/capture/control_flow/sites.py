@@ -34,14 +34,15 @@ class Site:
     lists: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
     #: The answer after which a branch does nothing but raise.
     raising: bool | None = dataclasses.field(default=None, compare=False)
-    #: Whether the rest of the function may be moved into its sides.
-    can_take_tail: bool = dataclasses.field(default=False, compare=False)
     #: Whether it is a call of `torch.cond`, whose author wants an If.
     is_explicit: bool = False
+    is_fork: bool = False
 
     @property
-    def position(self) -> dis.Positions:
-        return dis.Positions(*self.key[0])
+    def statement(self) -> dis.Positions | None:
+        """Where it is, if the rest of the function may be moved into its sides."""
+        is_branch = isinstance(self.key, tuple) and self.key[1] in ("If", "IfExp")
+        return dis.Positions(*self.key[0]) if is_branch and not self.is_fork else None
 
     def give_up(self, reason: str) -> None:
         current().reasons[self.file, self.line] = reason

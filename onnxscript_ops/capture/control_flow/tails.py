@@ -15,7 +15,7 @@ _FORK = "is_fork"
 
 
 def duplicated(block: list[ast.stmt], is_wanted: Callable[[ast.AST], bool]) -> list[ast.stmt]:
-    """The block, in which each wanted `if` goes on to the block's end."""
+    """The block, in which each wanted statement goes on to the block's end."""
     for index, node in enumerate(block):
         if not any(map(is_wanted, within([node]))):
             continue
@@ -23,7 +23,7 @@ def duplicated(block: list[ast.stmt], is_wanted: Callable[[ast.AST], bool]) -> l
         if isinstance(node, ast.If):
             node.body = duplicated([*node.body, *copy.deepcopy(rest)], is_wanted)
             node.orelse = duplicated([*node.orelse, *rest], is_wanted)
-        else:  # no tail can move into a loop, so that is traced once for each answer
+        else:  # no tail can move into a loop or a call, so that is traced once for each answer
             test = ast.copy_location(ast.Constant(True), node)
             node = ast.copy_location(ast.If(test, [node, *duplicated(rest, is_wanted)], []), node)
             setattr(node, _FORK, True)

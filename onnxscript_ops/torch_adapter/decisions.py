@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import enum
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -30,6 +31,8 @@ from onnxscript_ops.torch_adapter.patches import patch
 
 #: The C++ files whose guards are about strides, or spare an operator that would change nothing.
 _SHORTCUTS_IN_CPP = ("Contiguity", "SymInt", "SymbolicShapeMeta", "TensorImpl", "TensorIndexing")
+#: A kernel that makes new symbols each time could ask about them for ever.
+_MOST_TRIES = 8
 _defer = ShapeEnv.guard_or_defer_runtime_assert
 
 
@@ -209,13 +212,13 @@ class Ledger:
         """If it fails for sizes in general, it is told the example's: say, a 1 that broadcasts."""
         outside, self._in_kernel = (self._kept, self._in_kernel), True
         try:
-            while True:
+            for tries in itertools.count(1):
                 self._doubted, self._unmet = set(), set()
                 try:
                     with _oblivious(not self._kept):
                         return kernel()
                 except Exception:
-                    if self.sizes is None:
+                    if self.sizes is None or tries == _MOST_TRIES:
                         raise
                     asked = sympy.Tuple(*(self._unmet or self._doubted))
                     involved = symbols.underlying(self.sizes.env, asked)

@@ -80,8 +80,6 @@ def split_with_sizes(x: Tensor, sizes: list[Dim], dim: int) -> list[Tensor]:
 @implements(aten.split.Tensor, aten.unsafe_split.Tensor, complex=PARTWISE)
 def split(x: Tensor, split_size: Dim, dim: int) -> list[Tensor]:
     whole, length = len(call().fake_result) - 1, x.shape[dim]
-    if call().pieces_are_uncounted:
-        return [g.sliced(x, dim, i * split_size, (i + 1) * split_size) for i in range(whole + 1)]
     if split_size != 0:
         g.require_equal(size_max(g.ceil_div(length, size_max(split_size, 1)), 1), whole + 1)
     return split_with_sizes(x, [split_size] * whole + [length - whole * split_size], dim)

@@ -46,8 +46,6 @@ class Call:
     fake_result: Any
     #: The dtype that operands were promoted to, or else that of the first result.
     dtype: torch.dtype = torch.float32
-    #: Whether Python takes the results by position alone, so that there could be more of them.
-    pieces_are_uncounted: bool = False
     writes: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def overwrite(self, argument: str, value: Any) -> None:

@@ -123,6 +123,12 @@ def subscripts(simplify: Callable[[torch.Tensor, Any], tuple[torch.Tensor, Any]]
         yield
 
 
+@patch("ATen takes a constant for the steps of `linspace`, the window of a pooling, and the like")
+def constant_arguments(form_for: Callable[[Any, Any, Any], Any]) -> Iterator[None]:
+    with rerouted(lambda *call: (form_for(*call), *call[1:])):
+        yield
+
+
 @patch("Dynamo traces the sides of `torch.cond`, and follows the example at their own branches")
 def conds(adapter: Callable[..., Any]) -> Iterator[None]:
     compiled = hop_utils._hop_compile_and_call

@@ -249,7 +249,7 @@ def recording(this: Recording) -> Iterator[Recording]:
             decisions_recorded(this.ledger),
             calls_watched(this),
             sizes_read_from_their_tensors(),
-            pieces_counted(),
+            pieces_counted(this.ledger.example_of),
         ):
             yield this
     finally:

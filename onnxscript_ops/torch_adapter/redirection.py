@@ -37,4 +37,15 @@ def redirected(function: Any, replacement: Callable[..., Any]) -> Iterator[None]
 def rerouted(reroute: Callable[[Any, Any, Any], Any]) -> contextlib.AbstractContextManager[Any]:
     """For PyTorch's functions: `reroute(function, args, kwargs)` gives the three to use."""
     override = Handler._override
-    return mock.patch.object(Handler, "_override", lambda self, *x: override(self, *reroute(*x)))
+
+    def overridden(handler: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        new, args, kwargs = reroute(function, args, kwargs)
+        if new is function:
+            return override(handler, function, args, kwargs)
+        return functools.partial(inside, handler, new), args, kwargs
+
+    def inside(handler: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with handler:  # so that what it calls is served as the model's own calls are
+            return function(*args, **kwargs)
+
+    return mock.patch.object(Handler, "_override", overridden)

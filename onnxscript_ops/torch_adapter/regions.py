@@ -224,12 +224,15 @@ def as_number(this: Recording, x: torch.Tensor, example: Any, is_non_negative: b
     return number
 
 
-def blank(like: torch.Tensor, sizes: dict[int, int | None]) -> torch.Tensor:
-    """A tensor that no node gives yet. The given axes are new sizes, each with its example."""
+def blank(like: torch.Tensor, sizes: dict[int, Any]) -> torch.Tensor:
+    """A tensor that no node gives yet. Each given axis has a new size: a formula, or an example."""
     with untraced():
         env = torch._guards.detect_fake_mode().shape_env  # type: ignore[union-attr]
         new = {
-            axis: symbols.new_number(env, int, n, symbols.SIZE_RANGE) for axis, n in sizes.items()
+            axis: n
+            if isinstance(n, torch.SymInt)
+            else symbols.new_number(env, int, n, symbols.SIZE_RANGE)
+            for axis, n in sizes.items()
         }
         shape = [new.get(axis, size) for axis, size in enumerate(like.shape)]
         result = torch.empty(shape, dtype=like.dtype, device=like.device)

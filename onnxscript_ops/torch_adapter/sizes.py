@@ -108,6 +108,15 @@ def sizes_read_from_their_tensors() -> Iterator[None]:
         yield
 
 
+@patch("`^` of two conditions is missing, or is an operator that a program may not hold.")
+def exclusive_or() -> Iterator[None]:
+    def differ(a: Any, b: Any) -> Any:
+        return (a | b) & torch.sym_not(a & b)
+
+    with mock.patch.multiple(torch.SymBool, create=True, __xor__=differ, __rxor__=differ):
+        yield
+
+
 @patch("PyTorch's symbol for an empty axis is positive all the same.")
 def empty_axes() -> Iterator[None]:
     create = ShapeEnv.create_symbol

@@ -23,7 +23,7 @@ from onnxscript_ops.torch_adapter.frames import deciding_frame
 from onnxscript_ops.torch_adapter.patches import patch
 from onnxscript_ops.torch_adapter.shape_kernels import shape_kernels
 from onnxscript_ops.torch_adapter.shortcuts import shortcuts
-from onnxscript_ops.torch_adapter.sizes import CONSTANT_SIZES, empty_axes
+from onnxscript_ops.torch_adapter.sizes import CONSTANT_SIZES, empty_axes, exclusive_or
 
 #: In the `meta` of a program's module: all that it assumes is among its nodes, or in this list.
 SELF_CONTAINED = "onnxscript_ops_self_contained"
@@ -50,6 +50,7 @@ def capturing() -> Iterator[None]:
     with (
         size_oblivious(),
         empty_axes(),
+        exclusive_or(),
         in_onnx_export(),
         innermost_source_lines(),
         shape_kernels(),

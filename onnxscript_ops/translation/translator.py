@@ -14,7 +14,6 @@ from onnxscript_ops.graph import constant, convert
 from onnxscript_ops.graph.builder import Builder
 from onnxscript_ops.registry import aten, calls
 from onnxscript_ops.registry.declarations import lookup
-from onnxscript_ops.torch_adapter.pieces import is_only_indexed
 from onnxscript_ops.torch_adapter.recording import GUESSED, SQUEEZES
 from onnxscript_ops.translation import (
     aliasing,
@@ -198,7 +197,6 @@ class Translator:
         if translation := lookup(op, is_complex):
             slots = calls.by_name(op, args, kwargs)
             this = calls.Call(op, fakes(slots), fake)
-            this.pieces_are_uncounted = self.node is not None and is_only_indexed(self.node)
             result = calls.run(translation, this, calls.by_name(op, positional, named))
             if result is not NotImplemented:
                 result = conform(result, fake, cast=translation.compute is not None)

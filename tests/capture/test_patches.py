@@ -101,6 +101,8 @@ NEEDED = {
     "pieces_counted": lambda: lambda x: x.split(2)[0] * 1,
     "calls_watched": lambda: lambda x: x * torch.equal(x, x),
     "nested_bodies_kept": lambda: writes_in_a_nested_branch,
+    "constant_arguments": lambda: lambda x: torch.linspace(0, 1, x.shape[0]),
+    "exclusive_or": lambda: lambda x: x + 1 if (x.shape[0] > 6) ^ True else x,
     "subscripts": lambda: assigns_at_a_size,
     "conds": lambda: lambda x: torch.cond(x.sum() > -99, lambda: by_length(x), lambda: x + 0),
     "functions_with_symbolic": lambda: Placeholder.apply,

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -209,3 +210,44 @@ def test_sizes_from_data(x, lengths):
 def test_a_mask_decides_a_length(x):
     kept = x[x > 0]
     return kept[:3], torch.arange(len(kept)), kept.new_zeros(kept.numel(), 2)
+
+
+def _filtered_by_itself(x):
+    filters = x[:, :, :2, :2].reshape(-1, 1, 2, 2)
+    return F.conv2d(x.flatten(0, 1)[None], filters, None, 2, 1, groups=x.shape[0] * 2)
+
+
+def _grid(x, align_corners):
+    return F.affine_grid(TABLE[:2].expand(x.shape[0], 2, 3), x.size(), align_corners)
+
+
+def _halves(x):
+    return tuple(math.ceil(n / 2) + 1 for n in x.shape[2:])
+
+
+ARGUMENTS = {
+    "linspace": lambda x: (torch.linspace(-1, len(x), x.shape[3]), torch.linspace(2, 9, len(x))),
+    "logspace": lambda x: torch.logspace(0, 1, steps=x.shape[3]),
+    "windows": lambda x: (torch.hann_window(len(x)), torch.hamming_window(x.shape[3], False)),
+    "frequencies": lambda x: (torch.fft.fftfreq(x.shape[3]), torch.fft.rfftfreq(x.shape[2], 0.5)),
+    "one_hot": lambda x: F.one_hot(x.argmax(3), x.shape[3]),
+    "indices": lambda x: (torch.triu_indices(*x.shape[2:], 1), torch.tril_indices(*x.shape[2:])),
+    "affine_grid": lambda x: (_grid(x, True), _grid(x, False)),
+    "scale": lambda x: F.scaled_dot_product_attention(x, x, x, scale=math.log(x.shape[2])),
+    "groups": _filtered_by_itself,
+    "global pooling": lambda x: (F.avg_pool2d(x, x.shape[2:]), F.max_pool1d(x[0], x.size(3))),
+    "max pooling": lambda x: F.max_pool2d(x, _halves(x), 2, 1, ceil_mode=True),
+    "average pooling": lambda x: (
+        F.avg_pool2d(x, _halves(x), padding=1, ceil_mode=True),
+        F.avg_pool2d(x, _halves(x), 2, 1, count_include_pad=False),
+    ),
+    "ranges": lambda x: (x[range(len(x)), 0], x[..., list(range(0, x.shape[3], 2))]),
+    "repeated lists": lambda x: (torch.cat([x[:1]] * len(x)), torch.tensor([0.5] * x.shape[3])),
+    "constructors": lambda x: (x.new_tensor(x.shape[2:]), torch.FloatTensor([x.shape[2], 1])),
+    "numbers": lambda x: x * math.hypot(*x.shape[2:]) if (x.shape[2] / 2).is_integer() else x,
+}
+
+
+@pytest.mark.parametrize("name", ARGUMENTS)
+def test_an_argument_that_is_computed_from_sizes(name):
+    equal_at([[(1, 2, 6, 8)], [(2, 2, 9, 5)], [(3, 2, 4, 4)]])(ARGUMENTS[name])()

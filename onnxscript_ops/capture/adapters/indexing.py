@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from onnxscript_ops.capture.control_flow.lists import DynamicList
 from onnxscript_ops.torch_adapter import interception, is_fake
 
 _ALL = slice(None)
@@ -45,7 +44,7 @@ def _is_symbolic(item: Any) -> bool:
     if isinstance(item, slice):
         return any(map(_is_symbolic, (item.start, item.stop, item.step)))
     if isinstance(item, list | tuple):
-        return isinstance(item, DynamicList) or any(map(_is_symbolic, item))
+        return any(map(_is_symbolic, item))
     return isinstance(item, torch.SymInt) or (torch.is_tensor(item) and _is_traced_position(item))
 
 
@@ -74,8 +73,6 @@ def _number(item: Any) -> Any:
 
 
 def _as_tensor(item: Any) -> Any:
-    if isinstance(item, DynamicList):
-        return item.stacked().flatten()
     if isinstance(item, list | tuple) and _is_symbolic(item):
         parts = (torch.full((), x) if isinstance(x, int | torch.SymInt) else x for x in item)
         return torch.stack([torch.as_tensor(_as_tensor(part)) for part in parts])

@@ -19,7 +19,7 @@ from onnxscript_ops.capture.control_flow import lists
 from onnxscript_ops.capture.control_flow.branches import branch, truth
 from onnxscript_ops.capture.control_flow.conversion import current
 from onnxscript_ops.capture.control_flow.lists import DynamicList, DynamicRange
-from onnxscript_ops.torch_adapter import SYMBOLS, is_fake, regions
+from onnxscript_ops.torch_adapter import SYMBOLS, is_fake, pytree, regions
 
 _FORMS: dict[Any, Callable[..., Any]] = {}
 
@@ -28,6 +28,8 @@ def symbolic_form(site: Any, function: Any) -> Any:
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", None)
     if isinstance(owner, torch.Tensor) and name in _METHODS:
         form = functools.partial(_METHODS[name], site, owner)
+    elif isinstance(owner, torch.SymFloat) and name == "is_integer":
+        form = functools.partial(operator.eq, owner, torch.sym_float(math.floor(owner)))
     elif isinstance(owner, torch.Size) and name == "numel":
         form = functools.partial(math.prod, owner)
     elif function is builtins.min or function is builtins.max:  # torch.export has its own
@@ -105,7 +107,7 @@ def _range(site: Any, *limits: Any) -> Any:
     start, stop, step = (0, *limits, 1) if len(limits) == 1 else (*limits, 1)[:3]
     distance, stride = (stop - start, step) if step > 0 else (start - stop, -step)
     length = torch.sym_max((distance + stride - 1) // stride, 0)
-    return DynamicRange(length, lambda index: start + index * step)
+    return DynamicRange(length, lambda index: start + index * step, is_range=True)
 
 
 @_form_of(enumerate)
@@ -233,6 +235,10 @@ for _name in "sqrt exp log log2 log10 log1p sin cos tan tanh erf".split():
     _form_of(_plain, getattr(np, _name, _plain))(_through_tensors(_plain, _on_tensors))
 
 
+_form_of(math.hypot)(_through_tensors(math.hypot, lambda *xs: torch.stack(xs).norm()))
+_form_of(math.pow)(_through_tensors(math.pow, torch.pow))
+
+
 def _rounding(function: Callable[[Any], Any], to_float: bool) -> Any:
     def form(site: Any, x: Any, *others: Any, **options: Any) -> Any:
         x = x if to_float else _number(x)
@@ -291,24 +297,44 @@ def _split(site: Any, x: torch.Tensor, sizes: Any = None, dim: int = 0, **named:
 
 
 @_form_of(torch.tensor, torch.as_tensor)
-def _tensor(site: Any, items: Any, dtype: Any = None, **options: Any) -> Any:
-    if not isinstance(items, DynamicList):
-        return NotImplemented
-    x = items.stacked() if items.has_numbers else items.stacked().reshape(items.length)
-    is_python_float = items.has_numbers and x.is_floating_point()
-    return x.to(dtype or (torch.get_default_dtype() if is_python_float else x.dtype), copy=True)
+def _tensor(site: Any, items: Any, dtype: Any = None, device: Any = None, **others: Any) -> Any:
+    if (x := lists.as_tensor(items)) is None:
+        items = list(items) if isinstance(items, torch.Size) else items
+        is_symbolic = any(isinstance(item, SYMBOLS) for item in pytree.tree_leaves(items))
+        return torch.tensor(items, dtype=dtype, device=device) if is_symbolic else NotImplemented
+    is_python_float = getattr(items, "has_numbers", False) and x.is_floating_point()
+    dtype = dtype or (torch.get_default_dtype() if is_python_float else x.dtype)
+    return x.reshape(x.shape[0]).to(device, dtype, copy=True)
+
+
+def _new_tensor(site: Any, x: torch.Tensor, items: Any, **options: Any) -> Any:
+    return _tensor(site, items, **{"dtype": x.dtype, "device": x.device, **options})
+
+
+def _legacy_tensor(dtype: Any, site: Any, *args: Any) -> Any:
+    """Integers and a torch.Size are a shape to these constructors."""
+    is_data = len(args) == 1 and not isinstance(args[0], torch.Size | torch.SymInt)
+    return _tensor(site, args[0], dtype or torch.get_default_dtype()) if is_data else NotImplemented
+
+
+for _kind in (torch.FloatTensor, torch.DoubleTensor, torch.IntTensor, torch.LongTensor):
+    _form_of(_kind)(functools.partial(_legacy_tensor, _kind.dtype))
+_form_of(torch.Tensor)(functools.partial(_legacy_tensor, None))
 
 
 @_form_of(list, tuple)
 def _copied(site: Any, items: Any) -> Any:
     if isinstance(items, torch.Tensor) and items.ndim:
         return _unbound(site, items)
+    if isinstance(items, DynamicRange) and items.is_range:
+        return lists.rows_of(site, lists.as_tensor(items), as_numbers=True)  # type: ignore[arg-type]
     return items[:] if isinstance(items, DynamicList) and items.axis is None else NotImplemented
 
 
 _METHODS: dict[Any, Any] = {
     "allclose": _all_close,
     "equal": _equal,
+    "new_tensor": _new_tensor,
     "split": _split,
     "tolist": _listed,
     "unbind": _unbound,

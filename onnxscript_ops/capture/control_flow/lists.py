@@ -28,8 +28,8 @@ class Indexed(NamedTuple):
 class DynamicRange:
     """Where it is not the subject of a converted loop, its length is decided."""
 
-    def __init__(self, length: Any, item: Callable[[Any], Any]) -> None:
-        self.indexed = Indexed(length, item)
+    def __init__(self, length: Any, item: Callable[[Any], Any], is_range: bool = False) -> None:
+        self.indexed, self.is_range = Indexed(length, item), is_range
 
     def __len__(self) -> int:
         return int(self.indexed.length)
@@ -52,12 +52,19 @@ def indexed(sequence: Any) -> Indexed | None:
         rows = rows_of(sequence.site, sequence.stacked(), sequence.has_numbers)
         return Indexed(rows.length, rows.__getitem__)
     if isinstance(sequence, Pieces):
-        return Indexed(sequence.length(), sequence.at)
+        return Indexed(sequence.length, sequence.at)
     if isinstance(sequence, torch.Tensor) and sequence.ndim:
         return Indexed(sequence.shape[0], functools.partial(sequence.select, 0))
     if isinstance(sequence, range):
         return Indexed(len(sequence), lambda index: sequence.start + index * sequence.step)
     return None
+
+
+def as_tensor(sequence: Any) -> torch.Tensor | None:
+    """The items of a dynamic list or range."""
+    if isinstance(sequence, DynamicRange) and sequence.is_range:
+        return sequence.indexed.item(torch.arange(sequence.indexed.length))
+    return sequence.stacked() if isinstance(sequence, DynamicList) else None
 
 
 def is_dynamic(sequence: Any) -> bool:
@@ -203,6 +210,13 @@ def rows_of(site: Any, tensor: torch.Tensor, as_numbers: bool = False) -> Dynami
     rows = DynamicList(site)
     rows.tensor, rows.has_numbers = tensor, as_numbers
     return rows
+
+
+def repeated(site: Any, item: Any, count: torch.SymInt) -> DynamicList:
+    """`[item] * count`."""
+    items = DynamicList(site, [item])
+    row = items.stacked()
+    return rows_of(site, row.expand(torch.sym_max(count, 0), *row.shape[1:]), items.has_numbers)
 
 
 def varying_axes(x: torch.Tensor) -> list[int]:

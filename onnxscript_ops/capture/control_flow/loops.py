@@ -23,7 +23,7 @@ from onnxscript_ops.capture.control_flow.merging import (
 )
 from onnxscript_ops.capture.control_flow.paths import Path, State
 from onnxscript_ops.capture.heap import UNDEFINED, Place
-from onnxscript_ops.torch_adapter import regions
+from onnxscript_ops.torch_adapter import expression, regions
 from onnxscript_ops.torch_adapter.recording import Unconvertible
 from onnxscript_ops.torch_adapter.regions import Region
 
@@ -57,7 +57,9 @@ def _giving(value: Any) -> Block:
 
 
 def _counted(site: Any, items: Any, start: int, outcome: Exit, body: Any, after: Any) -> Any:
-    loop = types.SimpleNamespace(outcome=outcome._replace(skips=False), index=start)
+    loop = types.SimpleNamespace(
+        outcome=outcome._replace(skips=False), index=start, end=items.length
+    )
 
     def one_pass() -> None:
         loop.outcome = (body(items.item(loop.index)) or Exit())._replace(skips=False)
@@ -149,6 +151,10 @@ class _Carried:
         if state.reads_an_iterator:
             raise Unconvertible(state.site, "it reads from an iterator")
         self.state, self.this = state, current().recording
+        is_counted = hasattr(loop, "end") and loop.outcome.leaves is False
+        with regions.untraced():
+            self._passes = loop.end - loop.index if is_counted else None
+        self._outcome = Place(id(vars(loop)), "outcome")
         self._outdated = dict(self.this.outdated)
         known = {name: getattr(loop, name) for name in ("goes_on", "index") if hasattr(loop, name)}
         self._carried = [Varying(value, value) for value in known.values()]
@@ -185,10 +191,21 @@ class _Carried:
             like = self._samples[x] if x.first is UNDEFINED and x.is_tensor else initial
             with regions.untraced():
                 sizes = {axis: value_of(initial.shape[axis]) for axis in self._varying_axes[x]}
-            blanks.append(regions.blank(like, sizes if in_first_pass else dict.fromkeys(sizes)))
+                if not in_first_pass:
+                    sizes = {axis: self._final_size(x, initial, axis) for axis in sizes}
+            blanks.append(regions.blank(like, sizes))
             if x.is_tensor:
                 self.this.may_share(self.state.site, [blanks[-1], initial, self._samples[x]])
         return blanks
+
+    def _final_size(self, x: Varying, initial: torch.Tensor, axis: int) -> Any:
+        """That of an axis that each pass adds as much to, so that PyTorch can match it."""
+        inside = self._inside[self._carried.index(x)]
+        may_break = self._templates.get(self._outcome, Exit()).leaves is not False
+        growth = expression(x.second.shape[axis] - inside.shape[axis])
+        if self._passes is None or may_break or not isinstance(growth, int):
+            return None
+        return initial.shape[axis] + growth * self._passes
 
     def _assign(self, tensors: list[torch.Tensor], in_first_pass: bool) -> None:
         values = dict(zip(self._carried, tensors))

@@ -271,7 +271,26 @@ class Rewriter(ast.NodeTransformer):
     def visit_Compare(self, node: ast.expr) -> ast.AST:
         return self._forked(node, self.generic_visit)
 
-    visit_BinOp = visit_Subscript = visit_Compare
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        def item(x: ast.expr) -> ast.expr:
+            may_be_a_list = isinstance(x, ast.Name | ast.Call | ast.ListComp)
+            return self._call("index", x, self.visit(x)) if may_be_a_list else self.visit(x)
+
+        def indexed(node: Any) -> ast.AST:
+            node.value = self.visit(node.value)
+            if isinstance(node.slice, ast.Tuple):
+                node.slice.elts = list(map(item, node.slice.elts))
+            else:
+                node.slice = item(node.slice)
+            return node
+
+        return self._forked(node, indexed)
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        items = node.left.elts if isinstance(node.left, ast.List) else []
+        if isinstance(node.op, ast.Mult) and [type(x) is ast.Starred for x in items] == [False]:
+            return self._call("repeated", node, self.visit(node.left), self.visit(node.right))
+        return self._forked(node, self.generic_visit)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         def symbolic(call: Any) -> ast.AST:

@@ -85,6 +85,18 @@ class Site:
             return self.listed(sequence, items_for)
         return (x for item in sequence for x in items_for(item))
 
+    def index(self, item: Any) -> Any:
+        """A list or a range in a subscript."""
+        positions = lists.as_tensor(item)
+        return item if positions is None else positions.flatten()
+
+    def repeated(self, items: list[Any], count: Any) -> Any:
+        is_data = isinstance(items[0], (torch.Tensor, *lists.NUMBERS))
+        if not (is_data and isinstance(count, torch.SymInt)) or self in current().abandoned:
+            return items * count
+        current().used.append(self)
+        return lists.repeated(self, items[0], count)
+
     def exit(self, kind: str, value: Any) -> Exit:
         return Exit(*_EXITS[kind], value) if kind == "Return" else Exit(*_EXITS[kind])
 

@@ -14,7 +14,7 @@ from onnxscript_ops.graph.complex import Complex
 from onnxscript_ops.graph.context import current
 from onnxscript_ops.graph.operators import op
 from onnxscript_ops.graph.shapes import reshape
-from onnxscript_ops.graph.size import Derived, Dim, Size
+from onnxscript_ops.graph.size import Derived, Dim, Size, non_negative
 from onnxscript_ops.graph.tensor import Tensor
 from onnxscript_ops.graph.values import constant
 
@@ -54,6 +54,13 @@ def require_equal(size: Dim, value: int) -> None:
     if isinstance(size, Size) and not current().memo.get(text := f"{formula(size)} == {value}"):
         check(size.tensor() == value, text)
         current().memo[text] = True
+
+
+def require_unequal(size: Dim, value: int) -> None:
+    if isinstance(size, Size) and not non_negative(size - value - 1):
+        if not current().memo.get(text := f"{formula(size)} != {value}"):
+            check(size.tensor() != value, text)
+            current().memo[text] = True
 
 
 def behind_checks(x: Any) -> Any:

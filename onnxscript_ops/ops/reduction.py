@@ -16,7 +16,6 @@ from onnxscript_ops.graph import (
     Tensor,
     arange,
     checks,
-    constant,
     convert,
     flatten,
     isfinite,
@@ -67,9 +66,8 @@ def sum_(x: Numeric, dim: Axes = None, keepdim: bool = False) -> Numeric:
 def sum_to_size(x: Tensor, size: list[Dim]) -> Tensor:
     leading = x.ndim - len(size)
     axes = [*range(leading), *(leading + axis for axis, n in enumerate(size) if n == 1)]
-    if not leading and call().fake_arguments["self"].dtype != x.dtype:
-        summed = count_over(x, axes)  # or else PyTorch returns small integers as they are
-        checks.check(constant(summed, torch.int64) != 1, f"{checks.formula(summed)} != 1")
+    if not leading and call().fake_arguments["self"].dtype != call().fake_result.dtype and axes:
+        checks.require_unequal(count_over(x, axes), 1)  # or PyTorch would keep the narrow dtype
     return reshape(sum_(x, axes, True), size) if axes else x
 
 

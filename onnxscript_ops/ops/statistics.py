@@ -13,6 +13,7 @@ from onnxscript_ops.graph import (
     Scalar,
     Tensor,
     abs_squared,
+    checks,
     conj,
     constant,
     flatten,
@@ -132,7 +133,10 @@ def _covariance(x: Numeric, correction: int, fweights: AsIs, aweights: AsIs) -> 
 
 
 def _squeezed(matrix: Numeric) -> Numeric:
-    return matrix if call().fake_result.ndim else reshape(matrix, [])
+    if not call().fake_result.ndim:
+        return reshape(matrix, [])
+    checks.require_unequal(matrix.shape[0], 1)
+    return matrix
 
 
 @implements(aten.cov.default, compute=RESULT, complex=NATIVE)

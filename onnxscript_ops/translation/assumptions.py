@@ -88,10 +88,7 @@ def check_rank(node: torch.fx.Node, x: Slot, dim: Any = None) -> None:
                     f"axis {axis} is to be dynamic, but is 1 in the example, and so is dropped",
                     "name the axes to squeeze, or use flatten or reshape",
                 )
-            text = f"{checks.formula(size)} != 1"
-            if not current().memo.get(text):
-                checks.check(size.tensor() != 1, text)
-                current().memo[text] = True
+            checks.require_unequal(size, 1)
 
 
 def _rank_matters(node: torch.fx.Node) -> bool:

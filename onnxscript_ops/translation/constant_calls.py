@@ -38,7 +38,7 @@ def fold(op: Any, args: Any, kwargs: dict[str, Any], fake: Any) -> Any:
         return NotImplemented
     if any(a.dtype != b.dtype or a.shape != b.shape for a, b in zip(leaves(results), leaves(fake))):
         return NotImplemented
-    return map_leaves(lambda tensor: constant(tensor.resolve_neg()), results)
+    return map_leaves(lambda tensor: constant(tensor.resolve_neg().clone()), results)
 
 
 def _contents(x: Any) -> Any:

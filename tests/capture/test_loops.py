@@ -208,6 +208,6 @@ def test_lists_are_added(x):
     return torch.stack(both) * len(both)
 
 
-@stops_at_last(rows(3, 4), warning="== 3")
-def test_a_list_that_is_walked_keeps_its_tensors(x):
-    return tree_leaves({"rows": [row * 2 for row in x]})
+def test_a_list_of_a_dynamic_length_cannot_be_a_result():
+    with pytest.raises(onnxscript_ops.ExportError, match="axis 0 .* dynamic"):
+        exported(lambda x: tree_leaves({"rows": [row * 2 for row in x]}), rows(3, 4))

@@ -145,7 +145,7 @@ def test_the_last_piece_and_their_number(x):
 
 @stops_at_last(rows(6, 5, 7), warning="== 2")
 def test_pieces_that_python_keeps_are_counted(x):
-    return x.split(3)
+    return [*x.split(3)]
 
 
 @equal_at([[(4, 5, 3)], [(2, 3, 6)]])
@@ -242,7 +242,7 @@ ARGUMENTS = {
         F.avg_pool2d(x, _halves(x), 2, 1, count_include_pad=False),
     ),
     "ranges": lambda x: (x[range(len(x)), 0], x[..., list(range(0, x.shape[3], 2))]),
-    "repeated lists": lambda x: (torch.cat([x[:1]] * len(x)), torch.tensor([0.5] * x.shape[3])),
+    "repeated lists": lambda x: (torch.cat([x.sum(0)] * len(x)), torch.tensor([0.5] * x.shape[3])),
     "constructors": lambda x: (x.new_tensor(x.shape[2:]), torch.FloatTensor([x.shape[2], 1])),
     "numbers": lambda x: x * math.hypot(*x.shape[2:]) if (x.shape[2] / 2).is_integer() else x,
 }

@@ -60,6 +60,15 @@ def eig(call, values, vectors):
     return *eigenvalues(call, values), 1 + residual, vectors.norm(dim=-2)
 
 
+@compared_by(aten.linalg_tensorsolve.default)
+def tensorsolve(call, x):
+    """OpInfo's systems are ill-conditioned, so rounding fixes the residual and not the solution."""
+    a, last = call["self"], call["dims"] or ()
+    a = a.movedim(last, tuple(range(-len(last), 0))).reshape(x.numel(), x.numel())
+    residual = a @ x.flatten().to(a.dtype) - call["other"].flatten().to(a.dtype)
+    return [1 + residual / (a.norm() * x.norm()).clamp(min=1)]
+
+
 def _at(call, indices):
     """The elements that indices point to. Which of several equal ones is meant is open."""
     x, dim = call["self"], call["dim"]

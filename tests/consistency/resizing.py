@@ -71,7 +71,9 @@ def _free_axes(call):
 
 
 def _weights(call):
-    """Those of a recurrent network, whose kernels crash on shapes that do not fit together."""
+    """Recurrent networks and batch norms have kernels that do not check these sizes."""
+    if "batch_norm" in call.op.name():
+        return [x for x in call.tensors if x.ndim == 1]
     return call.arguments.get("params", ())
 
 

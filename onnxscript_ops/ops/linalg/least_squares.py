@@ -9,9 +9,12 @@ import torch
 from onnxscript_ops.graph import (
     Numeric,
     abs_squared,
+    checks,
     full,
     is_static,
     reduce_sum,
+    size_max,
+    size_min,
     squeeze,
     unsqueeze,
     where,
@@ -43,9 +46,12 @@ def lstsq(a: Numeric, b: Numeric, rcond: float | None, driver: str | None) -> Se
     # At a deficient rank PyTorch's residuals are empty, but a graph's shapes cannot follow that.
     residuals = where(deficient, torch.nan, reduce_sum(abs_squared(matmul(a, x) - b), -2))
     sizes = call().fake_result[1].shape
+    has_residuals = not (len(sizes) == 1 and is_static(sizes[0]) and sizes[0] == 0)
+    if driver != "gelsy":  # only a tall matrix has them
+        checks.require_equal(size_min(size_max(a.shape[-2] - a.shape[-1], 0), 1), has_residuals * 1)
     return (
         squeeze(x, -1) if vectors else x,
-        nothing if len(sizes) == 1 and is_static(sizes[0]) and sizes[0] == 0 else residuals,
+        residuals if has_residuals else nothing,
         nothing if driver == "gels" else rank,
         values if driver in ("gelsd", "gelss") else nothing,
     )

@@ -26,3 +26,8 @@ def jagged_to_padded(make):
 def padded_to_jagged(make):
     yield call(make(3, 5, 2), [torch.tensor([0, 3, 3, 7])], 7)
     yield call(make(2, 4, 3), [torch.tensor([0, 4, 5])])
+
+
+@samples(aten._efficientzerotensor.default, reference=torch.zeros)
+def zero_tangent(make):
+    yield call([2, 3], dtype=make.dtype)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 import torch
+from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental import proxy_tensor
 
@@ -19,7 +20,7 @@ from onnxscript_ops.torch_adapter.example import ExampleRun
 from onnxscript_ops.torch_adapter.fakes import pytree, storage_of, written_tensors
 from onnxscript_ops.torch_adapter.patches import patch
 from onnxscript_ops.torch_adapter.pieces import pieces_counted
-from onnxscript_ops.torch_adapter.sizes import sizes_read_from_their_tensors
+from onnxscript_ops.torch_adapter.sizes import COMPARISONS, sizes_read_from_their_tensors
 
 if TYPE_CHECKING:
     from onnxscript_ops.torch_adapter.regions import Region
@@ -49,6 +50,8 @@ class Recording:
         self.outdated: dict[int, Any] = {}
         #: The floats that are integers on some paths, by the site that made them so.
         self.maybe_integers: dict[Any, Any] = {}
+        #: The integers that are tensors on some paths, likewise.
+        self.only_compared: dict[Any, Any] = {}
         self.real: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self.tracer: Any = None
         self._inputs: dict[torch.fx.Node, Any] = {}
@@ -170,10 +173,23 @@ class Recording:
                 if (site := self.outdated.get(storage_of(value))) is not None:
                     reason = "a tensor is written to that shares memory on one of its paths only"
                     raise Unconvertible(site, reason)
+            if self.only_compared and isinstance(value, torch.SymInt) and not _only_compares(node):
+                if (site := self.only_compared.get(value.node.expr)) is not None:
+                    raise Unconvertible(
+                        site, "one path leaves a tensor, and the other a Python int"
+                    )
             if isinstance(value, torch.SymFloat) and not _ignores_type_of_numbers(node):
                 for symbol in value.node.expr.free_symbols & self.maybe_integers.keys():
                     reason = "a number is an int on one of its paths, and that decides a dtype"
                     raise Unconvertible(self.maybe_integers[symbol], reason)
+
+
+def _only_compares(node: torch.fx.Node) -> bool:
+    """Or hands the number on to a body."""
+    hands_on = node.target is aten.scalar_tensor.default or isinstance(
+        node.target, HigherOrderOperator
+    )
+    return hands_on or node.target in COMPARISONS
 
 
 def _ignores_type_of_numbers(node: torch.fx.Node) -> bool:

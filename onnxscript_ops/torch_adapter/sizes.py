@@ -19,7 +19,7 @@ from onnxscript_ops.torch_adapter.patches import patch
 
 #: In a node's `meta`: the sizes of its result that Python has read as constants, by axis.
 CONSTANT_SIZES = "constant_sizes"
-_COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 _BASE = torch._C.TensorBase
 
 
@@ -80,7 +80,7 @@ def _computed(mode: Any, function: Any, types: Any, args: Any, kwargs: Any) -> A
     if function is operator.mul and any(type(x) is int and x == 1 for x in args):
         return args[type(args[0]) is int]
     result = function(*args)
-    if function in _COMPARISONS and isinstance(result, SYMBOLS):
+    if function in COMPARISONS and isinstance(result, SYMBOLS):
         if not result.node.expr.free_symbols:  # sympy takes it that no size is 0
             result = function(*map(_perhaps_empty, args))
     if isinstance(result, SYMBOLS):

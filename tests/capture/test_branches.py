@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import math
+import types
 
 import torch
 import torch.nn.functional as F
@@ -334,3 +336,41 @@ def test_a_plain_model_is_captured_once_and_no_function_stays_rewritten():
     code = deciding.__code__
     exported(deciding, BOTH)
     assert deciding.__code__ is code
+
+
+@equal_at(signs(1, -1))
+def test_a_list_that_may_stay_empty(x):
+    found = []
+    for row in x:
+        if row.sum() < 0:
+            continue
+        found.append(row[None])
+    return torch.cat(found) if found else x.new_zeros(0, 3)
+
+
+@equal_at(rows(3, 4, 5, 6))
+def test_a_choice_among_layers_and_numbers(x):
+    layers = nn.ModuleList([LINEAR, nn.Tanh(), nn.Identity()])
+    return layers[x[0].argmax()](x) * (1, 2.5, 4, 8)[2 - x.shape[0]]
+
+
+@equal_at(signs(1, -1))
+def test_a_float_that_may_be_nan(x):
+    return x if math.isnan(x.log().sum().item()) else x * 2
+
+
+@equal_at([[torch.tensor([n])] for n in (3, 20)])
+def test_a_count_that_becomes_a_tensor_may_be_compared(positions):
+    cache = types.SimpleNamespace(length=8)
+    if positions.max() > cache.length:
+        cache.length = positions.max()
+    return positions * 2 if cache.length > 8 else positions
+
+
+def _halved_to_one_row(x):
+    return x if x.shape[0] <= 1 else _halved_to_one_row(x[: x.shape[0] // 2] + 1)
+
+
+@stops_at_last(rows(6, 1, 40, 5000), warning="it recurs")
+def test_recursion_is_followed_to_a_depth(x):
+    return _halved_to_one_row(x)

@@ -18,7 +18,7 @@ def size_as_a_key(x):
 
 
 def fixed_size(x):
-    return x * [1, 2, 3, 4, 5][x.shape[0]]
+    return x * ord("abcdef"[x.shape[0]])
 
 
 def broken(x):

@@ -211,3 +211,24 @@ def test_lists_are_added(x):
 def test_a_list_of_a_dynamic_length_cannot_be_a_result():
     with pytest.raises(onnxscript_ops.ExportError, match="axis 0 .* dynamic"):
         exported(lambda x: tree_leaves({"rows": [row * 2 for row in x]}), rows(3, 4))
+
+
+@stops_at_last(rows(4, 1, 7, 0), warning="first pass")
+def test_a_variable_that_the_first_pass_sets(x):
+    for step in range(x.shape[0]):
+        state = x[step] if step == 0 else 0.5 * state + x[step]  # noqa: F821
+    return state
+
+
+@equal_at(rows(4, 1, 7), **LOOP)
+def test_inserting_in_front(x):
+    backwards = []
+    for row in x:
+        backwards.insert(0, row * 2)
+    return torch.vstack(backwards), torch.hstack(backwards)
+
+
+@equal_at(SEQUENCES, **LOOP)
+def test_what_a_loop_stacks_meets_its_input(x):
+    steps = [x[:, step].cumsum(1) for step in range(x.shape[1])]
+    return x + torch.stack(steps, 1)

@@ -43,19 +43,22 @@ STATEMENTS = [
     "a.neg_()", "b[:1] = 2", "a[-1] = b[0]", "state.count += 1", "state.flag = bool({test})",
     "state.memory = a.sum(0)", "total = total - state.memory", "rows.append(b.sum(0))",
     "assert {test} or {test} or {test}", "b = a.split(2)[0]", "a = a.squeeze(0).reshape(-1, 3)",
-    "state.name = 'other'", "total = total + len(state.name)",
+    "state.name = 'other'", "total = total + len(state.name)", "kept.append(a[0] * 1)",
+    "kept.append(total * 1)", "n = len(kept)", "total = total + sum(kept)",
+    "total = total * (1, -1, 0)[{size} % 3]", "a = torch.cat([-piece for piece in a.split(2)])",
 ]  # fmt: skip
 BLOCKS = [
     "if {test}:", "if {test}:", "if {test}:", "for _ in range({size} % 4):", "for _ in range(2):",
     "for row in b.clone():", "while fuel > 0 and {test}:", "with torch.no_grad():",
 ]  # fmt: skip
-RESULTS = "return a * 1, b * 1, total * 1, torch.stack(rows), torch.tensor([n, state.count])"
+RESULTS = "return a * 1, b * 1, -total, torch.stack(rows + kept), torch.tensor([n, state.count])"
 HEAD = """
 import math, types, torch, torch.nn.functional as F
 
 def program(x, y):
     a, b, total, n, fuel, rows = x.clone(), y.clone(), torch.zeros(3), 2, 3, [x.sum(0)]
     state = types.SimpleNamespace(count=0, flag=False, name="a", memory=torch.ones(3))
+    kept = []
 """
 
 

@@ -11,7 +11,13 @@ import torch
 from onnxscript_ops.capture.control_flow import bytecode, paths
 from onnxscript_ops.capture.control_flow.conversion import Restart, Undecided, current
 from onnxscript_ops.capture.control_flow.lists import DynamicList
-from onnxscript_ops.capture.control_flow.merging import Exit, Merger, Mismatch, filled
+from onnxscript_ops.capture.control_flow.merging import (
+    Exit,
+    Merger,
+    Mismatch,
+    filled,
+    is_count_on_one_path,
+)
 from onnxscript_ops.capture.control_flow.paths import Path, State
 from onnxscript_ops.capture.heap import UNDEFINED
 from onnxscript_ops.torch_adapter import frames, is_fake, regions
@@ -21,6 +27,8 @@ from onnxscript_ops.torch_adapter.regions import Region
 Block = Callable[[], Any]
 #: An expression with more hidden decisions than this has the others checked.
 _MOST_FORKS = 4
+#: How often a branch may be inside itself.
+_DEEPEST = 6
 
 
 def truth(value: Any) -> Any:
@@ -46,8 +54,15 @@ def branch(site: Any, test: Any, then: Block, otherwise: Block) -> Any:
         conversion.require(condition, not site.raising, site.file)
         return otherwise() if site.raising else then()
     state = State(site, then, otherwise)
-    if site in conversion.abandoned or state.reads_an_iterator or site.raising is not None:
-        site.give_up(conversion.abandoned.get(site, "it reads from an iterator"))
+    is_too_deep = sum(region.site == site for region in conversion.recording.open) == _DEEPEST
+    if (
+        site in conversion.abandoned
+        or state.reads_an_iterator
+        or site.raising is not None
+        or is_too_deep
+    ):
+        reason = "it recurs" if is_too_deep else "it reads from an iterator"
+        site.give_up(conversion.abandoned.get(site, reason))
         return then() if conversion.assume(condition) else otherwise()
 
     def side(answer: bool) -> Path:
@@ -142,7 +157,8 @@ def _merged(state: State, condition: torch.SymBool, sides: Sequence[Path]) -> An
     values = {x: _choice(condition, x.first, x.second) for x in flags}
     for varying, output, pair, *sources in zip(others, outputs, pairs, *tensors):
         this.may_share(site, [output, *sources])
-        values[varying] = output if varying.is_tensor else _number(site, output, pair, taken)
+        is_tensor = varying.is_tensor and not is_count_on_one_path(*pair)
+        values[varying] = output if is_tensor else _number(site, output, pair, taken)
     *written, result = filled(merged, values, state.untouched())
     state.heap.write(dict(zip(places, written)))
     current().used.append(site)
@@ -183,9 +199,13 @@ def _either(a: torch.Tensor, b: torch.Tensor, taken: bool | None, pair: Any) -> 
 
 def _number(site: Any, output: torch.Tensor, pair: tuple[Any, Any], taken: bool | None) -> Any:
     this, chosen = current().recording, UNDEFINED if taken is None else pair[not taken]
-    number = regions.as_number(
-        this, output, None if chosen is UNDEFINED else this.ledger.value_of(chosen)
+    example = (
+        None if chosen is UNDEFINED or torch.is_tensor(chosen) else this.ledger.value_of(chosen)
     )
+    number = regions.as_number(this, output, example)
+    formulas = {x.node.expr for x in pair if isinstance(x, torch.SymInt)}
+    if any(map(torch.is_tensor, pair)) or formulas & this.only_compared.keys():
+        this.only_compared[number.node.expr] = site
     if isinstance(number, torch.SymFloat) and any(regions.kind_of(x) is int for x in pair):
         this.maybe_integers[number.node.expr] = site
     return number

@@ -58,6 +58,8 @@ class Conversion:
         self.wanted: dict[sources.Definition, set[Any]] = {}
         #: Why a branch or a loop is not to be kept, by its site.
         self.abandoned: dict[Any, str] = {}
+        #: The loops whose first pass is traced in line, as for `if t == 0: h = x`.
+        self.peeled: set[Any] = set()
         #: Why the decisions on a line were left to a check, by file and line.
         self.reasons: dict[tuple[str, int], str] = {}
         self._tails: dict[Any, set[Any]] = collections.defaultdict(set)
@@ -113,6 +115,8 @@ class Conversion:
 
     def abandon(self, site: Any, reason: str) -> None:
         """Without a site, it is all that were used."""
+        if site is not None and site.is_loop and site not in self.peeled:
+            return self.peeled.add(site)
         sites = [site] if site is not None and site not in self.abandoned else self.used
         if all(each in self.abandoned for each in sites):
             raise ExportError(f"A branch or a loop cannot be captured: {reason}.")
@@ -191,6 +195,8 @@ class Conversion:
         is_on_axes = symbols.underlying(env, number.node.expr) & symbols.required_axes(env).keys()
         self.fixes_a_size |= bool(is_on_axes) and not isinstance(number, torch.SymBool)
         value = self.recording.ledger.example_of(number) if value is None else value
+        if value != value:
+            raise ExportError("Python needs a float of the graph, which is NaN in the example.")
         self._note(number, value)
         self.recording.ledger.check(number, value, Kind.ASSUMED)
         return value

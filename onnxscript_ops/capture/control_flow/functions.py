@@ -239,6 +239,18 @@ _form_of(math.hypot)(_through_tensors(math.hypot, lambda *xs: torch.stack(xs).no
 _form_of(math.pow)(_through_tensors(math.pow, torch.pow))
 
 
+def _classifying(on_tensors: Callable[..., Any]) -> Any:
+    def form(site: Any, x: Any) -> Any:
+        x = _number(x)
+        return truth(on_tensors(regions.as_tensor(x))) if isinstance(x, SYMBOLS) else NotImplemented
+
+    return form
+
+
+for _name in ("isnan", "isinf", "isfinite"):
+    _form_of(getattr(math, _name))(_classifying(getattr(torch, _name)))
+
+
 def _rounding(function: Callable[[Any], Any], to_float: bool) -> Any:
     def form(site: Any, x: Any, *others: Any, **options: Any) -> Any:
         x = x if to_float else _number(x)

@@ -84,6 +84,12 @@ class _Items:
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         options = dict(zip(("tensors", "dim"), args), **(kwargs or {}))
+        if function in (torch.vstack, torch.hstack):
+            items = options["tensors"]
+            rank = items.tensor.ndim - (items.axis is None)
+            if rank == 1 and function is torch.vstack:
+                return torch.stack(items)
+            return torch.cat(items, int(rank > 1 and function is torch.hstack))
         dim = options.get("dim", options.get("axis", 0))
         items = (
             list(list.__iter__(options["tensors"])) if function in (torch.stack, *_JOINS) else []
@@ -121,7 +127,7 @@ class DynamicList(list[Any]):
         raise Unconvertible(self.site, "a list that it fills is used other than by stack or cat")
 
     __setitem__ = __delitem__ = __contains__ = __eq__ = __mul__ = __reversed__ = _refuse  # type: ignore[assignment]
-    clear = copy = count = index = insert = pop = remove = reverse = sort = _refuse  # type: ignore[assignment]
+    clear = copy = count = index = pop = remove = reverse = sort = _refuse  # type: ignore[assignment]
 
     def append(self, x: Any) -> None:
         is_number = isinstance(x, NUMBERS)
@@ -156,6 +162,11 @@ class DynamicList(list[Any]):
                 self.join_along(items.axis)
             self._add(items.stacked() if self.axis is None else items.joined(self.axis))
 
+    def insert(self, index: Any, x: Any) -> None:
+        if index != 0:
+            self._refuse()
+        vars(self).update(([x] + self).parts())
+
     def __add__(self, items: Iterable[Any]) -> DynamicList:  # type: ignore[override]
         return DynamicList(self.site, self).__iadd__(items)
 
@@ -165,6 +176,13 @@ class DynamicList(list[Any]):
     def __iadd__(self, items: Iterable[Any]) -> DynamicList:  # type: ignore[misc]
         self.extend(items)
         return self
+
+    def start_like(self, tensor: torch.Tensor, axis: int | None) -> None:
+        """It stays empty, in a form that can be merged with `tensor`."""
+        with regions.untraced():
+            sizes = [n if isinstance(n, int) else 0 for n in tensor.shape]
+        sizes[axis or 0] = 0
+        self.axis, self.tensor = axis, torch.zeros(sizes, dtype=tensor.dtype, device=tensor.device)
 
     def join_along(self, axis: Any) -> None:
         if self.tensor is not UNDEFINED:

@@ -99,7 +99,10 @@ def _repeat(site: Any, loop: Any, test: Block, one_pass: Block) -> None:
     loop.goes_on, in_line = goes_on(), 0
     while loop.goes_on is not False:
         if loop.goes_on is not True:
-            if site not in (conversion := current()).abandoned:
+            if site in (conversion := current()).peeled and not in_line:
+                in_line = 1
+                site.give_up(conversion.abandoned.get(site, "its first pass is unlike the others"))
+            elif site not in conversion.abandoned:
                 try:
                     return _in_graph(site, loop, step)
                 except Mismatch as mismatch:

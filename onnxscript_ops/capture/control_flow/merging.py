@@ -79,11 +79,14 @@ class Merger:
         if isinstance(first, (torch.Tensor, *NUMBERS)):
             if (not self._is_local(first)) if first is last else _are_one_constant(a, b):
                 return first
-            check_alike(first, last)
+            if not (self._shares and is_count_on_one_path(first, last)):
+                check_alike(first, last)
             self.found.append(Varying(a, b))
             return self.found[-1]
         if isinstance(first, _CONSTANTS) and type(first) is type(last) and first == last:
             return first
+        if sum(isinstance(x, DynamicList) and x.tensor is UNDEFINED for x in (first, last)) == 1:
+            raise _mismatch(a, b)
         parts = [self._parts(x) for x in (first, last)]
         if first is last and (parts[0] is None or id(first) in self._heap.seen):
             return first
@@ -128,6 +131,16 @@ def filled(value: Any, values: dict[Varying, Any], done: dict[int, Any]) -> Any:
 
 def _are_one_constant(a: Any, b: Any) -> bool:
     return not isinstance(a, (torch.Tensor, *SYMBOLS)) and type(a) is type(b) and repr(a) == repr(b)
+
+
+def is_count_on_one_path(a: Any, b: Any) -> bool:
+    """An int beside an integer tensor of rank 0. Comparisons cannot tell the two apart."""
+    return any(
+        regions.kind_of(number) is int
+        and isinstance(x, torch.Tensor)
+        and (x.dtype, x.ndim) == (torch.int64, 0)
+        for number, x in ((a, b), (b, a))
+    )
 
 
 def check_alike(a: Any, b: Any) -> None:

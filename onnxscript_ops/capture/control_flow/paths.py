@@ -88,10 +88,13 @@ class State:
                         {place: DynamicList(self.site, items)}
                     )
         for items in (x for x in self.heap.seen.values() if isinstance(x, DynamicList)):
-            axis, numbers = (Place(id(vars(items)), key) for key in ("axis", "has_numbers"))
+            axis, numbers, contents = (Place(id(vars(items)), key) for key in items.parts())
             for changes in (path.changes for path in paths):
                 if items.axis is None and axis in changes:
                     steps[axis] = functools.partial(items.join_along, changes[axis])
+                if len(paths) > 1 and items.tensor is UNDEFINED and contents in changes:
+                    like = changes[contents], changes.get(axis, items.axis)
+                    steps[contents] = functools.partial(items.start_like, *like)
                 if changes.get(numbers):
                     steps[numbers] = functools.partial(self.heap.write, {numbers: True})
         return list(steps.values())
@@ -101,6 +104,8 @@ def as_tensor(value: Any, other: Any) -> torch.Tensor:
     """One of a pair as a tensor like the other. One that is never read is empty, or zeros."""
     if isinstance(value, torch.Tensor):
         return value
+    if isinstance(other, torch.Tensor) and value is not UNDEFINED:
+        return regions.as_tensor(value, int)
     if isinstance(other, torch.Tensor):
         shape = [size if isinstance(size, int) else 0 for size in other.shape]
         return torch.zeros(shape, dtype=other.dtype, device=other.device)

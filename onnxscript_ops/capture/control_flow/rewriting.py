@@ -22,6 +22,7 @@ from onnxscript_ops.capture.heap import GENERATED
 Function = ast.FunctionDef | ast.Lambda
 _JUMPS = (ast.Break, ast.Continue)
 _BOUND_TO_A_FRAME = (ast.Yield, ast.YieldFrom, ast.Await, ast.NamedExpr)
+_PLAIN_SUBSCRIPTS = (ast.Constant, ast.Slice, ast.Tuple)
 _ITEM = f"{GENERATED}item"
 
 
@@ -278,6 +279,8 @@ class Rewriter(ast.NodeTransformer):
 
         def indexed(node: Any) -> ast.AST:
             node.value = self.visit(node.value)
+            if isinstance(node.ctx, ast.Load) and not isinstance(node.slice, _PLAIN_SUBSCRIPTS):
+                node.value = self._call("subscripted", node, node.value)
             if isinstance(node.slice, ast.Tuple):
                 node.slice.elts = list(map(item, node.slice.elts))
             else:

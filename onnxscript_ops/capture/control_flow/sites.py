@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from onnxscript_ops.capture.control_flow import branches, functions, lists, loops, sources
+from onnxscript_ops.capture.control_flow import branches, choices, functions, lists, loops, sources
 from onnxscript_ops.capture.control_flow.branches import Block
 from onnxscript_ops.capture.control_flow.conversion import Conversion, current, is_converting
 from onnxscript_ops.capture.control_flow.merging import Exit
@@ -43,6 +43,10 @@ class Site:
         """Where it is, if the rest of the function may be moved into its sides."""
         is_branch = isinstance(self.key, tuple) and self.key[1] in ("If", "IfExp")
         return dis.Positions(*self.key[0]) if is_branch and not self.is_fork else None
+
+    @property
+    def is_loop(self) -> bool:
+        return isinstance(self.key, tuple) and self.key[1] in ("For", "While")
 
     def give_up(self, reason: str) -> None:
         current().reasons[self.file, self.line] = reason
@@ -84,6 +88,10 @@ class Site:
         if lists.is_dynamic(sequence) and self not in current().abandoned:
             return self.listed(sequence, items_for)
         return (x for item in sequence for x in items_for(item))
+
+    def subscripted(self, x: Any) -> Any:
+        is_kept = choices.is_sequence(x) and is_converting() and self not in current().abandoned
+        return choices.Choices(self, x) if is_kept else x
 
     def index(self, item: Any) -> Any:
         """A list or a range in a subscript."""

@@ -10,7 +10,6 @@ import torch
 
 from onnxscript_ops.graph import (
     Dim,
-    Numeric,
     Scalar,
     Size,
     Tensor,
@@ -37,8 +36,9 @@ def sym_numel(x: AsIs) -> Dim:
 
 
 @implements(aten.item.default, aten._local_scalar_dense.default)
-def item(x: AsIs) -> Numeric:
-    return reshape(x, [])
+def item(x: AsIs) -> Any:
+    is_known = isinstance(x, Tensor) and x.value is not None
+    return x.value.item() if is_known else reshape(x, [])
 
 
 def _is_integer(x: Scalar) -> bool:

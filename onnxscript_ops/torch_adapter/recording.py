@@ -165,9 +165,13 @@ class Recording:
     def vet(self, node: torch.fx.Node) -> None:
         """Raises if a new node reads what a converted branch or loop has left unsound."""
         for source in node.all_input_nodes:
-            if source._erased:
-                reason = "a tensor that it makes is kept where we cannot follow it"
-                raise Unconvertible(source.meta.get("site"), reason)
+            if source._erased or "site" in source.meta:
+                node.meta["site"] = source.meta.get("site")
+                # C++ compares sizes, of whichever tensor first had them, and drops the answer.
+                is_arithmetic = node.op == "call_function" and not hasattr(node.target, "namespace")
+                if not (is_arithmetic or node.target is _SIZE):
+                    reason = "a tensor that it makes is kept where we cannot follow it"
+                    raise Unconvertible(node.meta["site"], reason)
             value = source.meta.get("val")
             if self.outdated and isinstance(value, torch.Tensor) and node.target is not _SIZE:
                 if (site := self.outdated.get(storage_of(value))) is not None:

@@ -145,7 +145,7 @@ class Region:
         graph, attributes = torch.fx.Graph(), {}
         copies = {node: _parameter(graph, node) for node in (*carried, *outer)}
         for node in self.own_nodes():
-            if node not in copies:
+            if node not in copies and node.target is not torch._C._set_grad_enabled:
                 copies[node] = graph.node_copy(node, copies.__getitem__)
                 if node.op == "get_attr":
                     attributes[node.target] = self.tracer.root._modules[node.target]

@@ -16,7 +16,7 @@ from onnxscript_ops.capture.control_flow.merging import (
     Merger,
     Mismatch,
     filled,
-    is_count_on_one_path,
+    is_number_on_one_path,
 )
 from onnxscript_ops.capture.control_flow.paths import Path, State
 from onnxscript_ops.capture.heap import UNDEFINED
@@ -157,7 +157,7 @@ def _merged(state: State, condition: torch.SymBool, sides: Sequence[Path]) -> An
     values = {x: _choice(condition, x.first, x.second) for x in flags}
     for varying, output, pair, *sources in zip(others, outputs, pairs, *tensors):
         this.may_share(site, [output, *sources])
-        is_tensor = varying.is_tensor and not is_count_on_one_path(*pair)
+        is_tensor = varying.is_tensor and not is_number_on_one_path(*pair)
         values[varying] = output if is_tensor else _number(site, output, pair, taken)
     *written, result = filled(merged, values, state.untouched())
     state.heap.write(dict(zip(places, written)))

@@ -122,6 +122,10 @@ def own_lists(body: Sequence[ast.stmt], until: ast.stmt) -> Names:
             harmless.add(node.value)
         elif isinstance(node, ast.AugAssign):
             harmless.add(node.target)
+        elif isinstance(node, ast.BinOp):
+            harmless.update((node.left, node.right))
+        elif isinstance(node, ast.If | ast.IfExp | ast.While | ast.UnaryOp):
+            harmless.add(getattr(node, "test", None) or node.operand)  # type: ignore[union-attr]
         elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(_READERS):
             harmless.update(node.args)
         elif isinstance(node, ast.Name) and node not in harmless:

@@ -79,7 +79,7 @@ class Merger:
         if isinstance(first, (torch.Tensor, *NUMBERS)):
             if (not self._is_local(first)) if first is last else _are_one_constant(a, b):
                 return first
-            if not (self._shares and is_count_on_one_path(first, last)):
+            if not (self._shares and is_number_on_one_path(first, last)):
                 check_alike(first, last)
             self.found.append(Varying(a, b))
             return self.found[-1]
@@ -133,14 +133,12 @@ def _are_one_constant(a: Any, b: Any) -> bool:
     return not isinstance(a, (torch.Tensor, *SYMBOLS)) and type(a) is type(b) and repr(a) == repr(b)
 
 
-def is_count_on_one_path(a: Any, b: Any) -> bool:
-    """An int beside an integer tensor of rank 0. Comparisons cannot tell the two apart."""
-    return any(
-        regions.kind_of(number) is int
-        and isinstance(x, torch.Tensor)
-        and (x.dtype, x.ndim) == (torch.int64, 0)
-        for number, x in ((a, b), (b, a))
-    )
+def is_number_on_one_path(a: Any, b: Any) -> bool:
+    """An int or a bool, beside such a tensor of rank 0. A test cannot tell the two apart."""
+    number, x = (b, a) if isinstance(a, torch.Tensor) else (a, b)
+    if not isinstance(x, torch.Tensor) or x.ndim:
+        return False
+    return x.dtype == {int: torch.int64, bool: torch.bool}.get(regions.kind_of(number))
 
 
 def check_alike(a: Any, b: Any) -> None:

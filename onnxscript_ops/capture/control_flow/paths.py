@@ -105,7 +105,7 @@ def as_tensor(value: Any, other: Any) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value
     if isinstance(other, torch.Tensor) and value is not UNDEFINED:
-        return regions.as_tensor(value, int)
+        return regions.as_tensor(value, regions.kind_of(value))
     if isinstance(other, torch.Tensor):
         shape = [size if isinstance(size, int) else 0 for size in other.shape]
         return torch.zeros(shape, dtype=other.dtype, device=other.device)

@@ -269,7 +269,16 @@ class Rewriter(ast.NodeTransformer):
         sides = (_lambda(self.visit(side)) for side in (node.body, node.orelse))
         return self._call("branch", node, self._test(node.test), *sides)
 
-    def visit_Compare(self, node: ast.expr) -> ast.AST:
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        if len(node.ops) == 1 and isinstance(node.ops[0], ast.In | ast.NotIn):
+            if isinstance(node.comparators[0], ast.Tuple | ast.List | ast.Set):
+                operands = map(self.visit, (node.left, node.comparators[0]))
+                found = self._call("membership", node, *operands)
+                return (
+                    found
+                    if isinstance(node.ops[0], ast.In)
+                    else self._call("negation", node, found)
+                )
         return self._forked(node, self.generic_visit)
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:

@@ -17,6 +17,7 @@ from onnxscript_ops.capture.control_flow.branches import Block
 from onnxscript_ops.capture.control_flow.conversion import Conversion, current, is_converting
 from onnxscript_ops.capture.control_flow.merging import Exit
 from onnxscript_ops.capture.control_flow.rewriting import Function, Rewriter, span
+from onnxscript_ops.torch_adapter import SYMBOLS
 
 _EXITS = {"Continue": (True, False, False), "Break": (True, True, False), "Return": (True,) * 3}
 
@@ -88,6 +89,11 @@ class Site:
         if lists.is_dynamic(sequence) and self not in current().abandoned:
             return self.listed(sequence, items_for)
         return (x for item in sequence for x in items_for(item))
+
+    def membership(self, x: Any, items: Any) -> Any:
+        if isinstance(x, SYMBOLS) and all(isinstance(item, lists.NUMBERS) for item in items):
+            return self.symbolic(any)(x == item for item in items)
+        return self.forked(lambda: x in items)
 
     def subscripted(self, x: Any) -> Any:
         is_kept = choices.is_sequence(x) and is_converting() and self not in current().abandoned

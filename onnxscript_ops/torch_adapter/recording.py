@@ -57,6 +57,8 @@ class Recording:
         self._inputs: dict[torch.fx.Node, Any] = {}
         self._run: ExampleRun | None = None
         self._written_constants: set[int] = set()
+        #: Arithmetic on the sizes of tensors that have left the graph.
+        self._strays: list[torch.fx.Node] = []
         self._guessing: set[Any] = set()
 
     def _attach(self, tracer: Any) -> None:
@@ -162,8 +164,15 @@ class Recording:
                 group |= earlier
         self.maybe_shared.append((group, site))
 
+    def drop_strays(self) -> None:
+        while self._strays:
+            if not (node := self._strays.pop())._erased and not node.users:
+                node.graph.erase_node(node)
+
     def vet(self, node: torch.fx.Node) -> None:
         """Raises if a new node reads what a converted branch or loop has left unsound."""
+        if node.op == "output":
+            self.drop_strays()
         for source in node.all_input_nodes:
             if source._erased or "site" in source.meta:
                 node.meta["site"] = source.meta.get("site")
@@ -172,6 +181,7 @@ class Recording:
                 if not (is_arithmetic or node.target is _SIZE):
                     reason = "a tensor that it makes is kept where we cannot follow it"
                     raise Unconvertible(node.meta["site"], reason)
+                self._strays.append(node)
             value = source.meta.get("val")
             if self.outdated and isinstance(value, torch.Tensor) and node.target is not _SIZE:
                 if (site := self.outdated.get(storage_of(value))) is not None:

@@ -102,6 +102,7 @@ class Region:
     def own_nodes(self) -> dict[Node, None]:
         """Constants, and sizes of what was there before, stay outside: later code may use them."""
         own: dict[Node, None] = {}
+        self.recording.drop_strays()
         for node in self._all_nodes():
             if not _may_stay_outside(node) or any(x in own for x in node.all_input_nodes):
                 own[node] = None

@@ -151,6 +151,9 @@ def no_solving_of_guards(this: recording.Recording) -> Iterator[None]:
         for node in gm.graph.find_nodes(op="get_attr"):  # left by regions that were discarded
             if not node.users:
                 gm.graph.erase_node(node)
+        if any(body._modules for body in gm.children()):  # PyTorch fails to wrap those in no_grad
+            for node in gm.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled):
+                gm.graph.erase_node(node)
         env = fake_mode.shape_env
         for symbol, (source, axis) in symbols.required_axes(env).items():
             if symbols.is_settled(env, formula := env.replace(symbol)):

@@ -374,3 +374,12 @@ def _halved_to_one_row(x):
 @stops_at_last(rows(6, 1, 40, 5000), warning="it recurs")
 def test_recursion_is_followed_to_a_depth(x):
     return _halved_to_one_row(x)
+
+
+@equal_at(signs(1, -1, 9))
+def test_nested_branches_under_no_grad(x):
+    with torch.no_grad():
+        if int(x.sum().sign()) in (0, 1):
+            with torch.enable_grad():
+                x = x.cumsum(0) if x.max() > 5 else x.cumsum(1)
+    return LINEAR(x)

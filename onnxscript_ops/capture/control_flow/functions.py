@@ -19,6 +19,7 @@ from onnxscript_ops.capture.control_flow import lists
 from onnxscript_ops.capture.control_flow.branches import branch, truth
 from onnxscript_ops.capture.control_flow.conversion import current
 from onnxscript_ops.capture.control_flow.lists import DynamicList, DynamicRange
+from onnxscript_ops.capture.heap import UNDEFINED
 from onnxscript_ops.torch_adapter import SYMBOLS, is_fake, pytree, regions
 
 _FORMS: dict[Any, Callable[..., Any]] = {}
@@ -146,6 +147,8 @@ def _mapped(site: Any, function: Any, *sequences: Any) -> Any:
 def _total(site: Any, items: Any, start: Any = 0) -> Any:
     if not isinstance(items, DynamicList):
         return NotImplemented
+    if items.tensor is UNDEFINED:
+        return start
     if items.has_numbers:
         return start + items.stacked().sum().item()
     rows = start + items.stacked()[:0] if isinstance(start, int) else items.stacked()

@@ -274,11 +274,8 @@ class Rewriter(ast.NodeTransformer):
             if isinstance(node.comparators[0], ast.Tuple | ast.List | ast.Set):
                 operands = map(self.visit, (node.left, node.comparators[0]))
                 found = self._call("membership", node, *operands)
-                return (
-                    found
-                    if isinstance(node.ops[0], ast.In)
-                    else self._call("negation", node, found)
-                )
+                is_in = isinstance(node.ops[0], ast.In)
+                return found if is_in else self._call("negation", node, found)
         return self._forked(node, self.generic_visit)
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable
-from typing import Any
 
 from torch.export import ExportedProgram
 
 from onnxscript_ops import torch_adapter
 from onnxscript_ops.capture import control_flow
-from onnxscript_ops.capture.control_flow import Conversion, Restart, bytecode
+from onnxscript_ops.capture.control_flow import Conversion, Restart
 from onnxscript_ops.capture.heap import Heap
-from onnxscript_ops.torch_adapter import SYMBOLS, frames, symbols, tracing
+from onnxscript_ops.torch_adapter import symbols, tracing
 from onnxscript_ops.torch_adapter.recording import Unconvertible
 
 #: After a failure that names no site, the last ones used are given up: so many, and then all.
@@ -44,9 +43,9 @@ def until_settled(
             if not conversion.wants_more:
                 conversion.abandon(refusal.site, refusal.reason)
         except Exception as error:
-            if not conversion.wants_more and not _wants_frame_of(error, conversion):
-                if isinstance(error, tracing.FixedAxis):
-                    raise
+            if isinstance(error, tracing.FixedAxis) and not conversion.wants_more:
+                raise
+            if not conversion.wants_more and not conversion.want_frames_of(error):
                 first_error, failures = first_error or error, failures + 1
                 used = [site for site in conversion.used if site not in conversion.abandoned]
                 if not used:
@@ -55,24 +54,3 @@ def until_settled(
                 for site in set(used[-1 if failures <= _MOST_SUSPECTS else 0 :]):
                     conversion.abandon(site, f"the code after it then fails ({summary})")
         heap.undo()
-
-
-def _wants_frame_of(error: Exception, conversion: Conversion) -> bool:
-    """A function may fail because a symbolic size is no `int`, which rewriting it mends."""
-    if isinstance(error, tracing.FixedAxis):
-        return False
-    step: Any = error.__traceback__
-    innermost = None
-    while step is not None:
-        innermost = step if frames.is_model_code(step.tb_frame.f_code.co_filename) else innermost
-        step = step.tb_next
-    if innermost is None or not ("Sym" in str(error) or _has_symbols(innermost.tb_frame.f_locals)):
-        return False
-    code = innermost.tb_frame.f_code
-    position = bytecode.position(code, innermost.tb_lasti)
-    return conversion.want(code.co_filename, position, decides="SymBool" in str(error))
-
-
-def _has_symbols(variables: dict[str, Any]) -> bool:
-    held = (x for v in variables.values() for x in (v if isinstance(v, list | tuple) else [v]))
-    return any(isinstance(x, SYMBOLS) for x in held)

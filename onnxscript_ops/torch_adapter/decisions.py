@@ -227,6 +227,7 @@ class Ledger:
                     if self.sizes(asked) is None:
                         self.run_example()
                     self._kept |= involved
+                    self.sizes.env.pending_fresh_unbacked_symbols.clear()  # of the failed run
         finally:
             self._kept, self._in_kernel = outside
 

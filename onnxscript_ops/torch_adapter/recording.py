@@ -61,6 +61,11 @@ class Recording:
         self._strays: list[torch.fx.Node] = []
         self._guessing: set[Any] = set()
 
+    @property
+    def follows_example(self) -> bool:
+        """Whether the example is known to reach the code that is being traced."""
+        return all(region.is_taken for region in self.open)
+
     def _attach(self, tracer: Any) -> None:
         """Pair the placeholders with the example, before any write gives a tensor another node."""
         self.tracer = tracer

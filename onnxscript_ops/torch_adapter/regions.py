@@ -53,6 +53,7 @@ class Region:
         self.recording, self.site, self.tracer = this, site, _tracer()
         self.facts: dict[Any, bool] = {}
         self.sizes = this.ledger.sizes
+        self.is_taken = given is not None and this.ledger.value_of(given[0]) == given[1]
         if given is not None:
             node, holds = given[0].node, given[1]
             self.facts = {node.expr: holds, ~node.expr: not holds}

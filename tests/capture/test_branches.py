@@ -383,3 +383,17 @@ def test_nested_branches_under_no_grad(x):
             with torch.enable_grad():
                 x = x.cumsum(0) if x.max() > 5 else x.cumsum(1)
     return LINEAR(x)
+
+
+def _scaled(x, factor):
+    if not isinstance(factor, float):
+        raise TypeError("the factor must be a float")
+    return x * factor
+
+
+@equal_at(rows(6, 3, 1))
+def test_a_side_that_validates_the_type_of_a_size(x):
+    if x.shape[0] > 1:
+        if x.shape[0] > 4:
+            x = _scaled(x, x.shape[0] / 2)
+    return x

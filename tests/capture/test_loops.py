@@ -232,3 +232,16 @@ def test_inserting_in_front(x):
 def test_what_a_loop_stacks_meets_its_input(x):
     steps = [x[:, step].cumsum(1) for step in range(x.shape[1])]
     return x + torch.stack(steps, 1)
+
+
+@equal_at(
+    [[(len(x), 2, 2), torch.tensor(x)] for x in ([[1, 3]], [[-1, 2], [3, 7], [0, 1]])], **LOOP
+)
+def test_pasting_patches_at_boxes(patches, boxes):
+    def pasted(patch, box):
+        patch = F.interpolate(patch[None], size=max(int(box[1] - box[0]), 1), mode="linear")[0]
+        image, start, stop = torch.zeros(2, 5), max(box[0], 0), min(box[1], 5)
+        image[:, start:stop] = patch[:, start - box[0] : stop - box[0]] / max(patch.norm(), 1.5)
+        return image
+
+    return torch.stack([pasted(patch, box) for patch, box in zip(patches, boxes)])

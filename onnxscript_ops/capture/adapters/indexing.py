@@ -37,7 +37,7 @@ def _with_plain_subscript(x: torch.Tensor, subscript: Any) -> tuple[torch.Tensor
             axis, rest = x.ndim - sum(map(_axes_taken, later)), [*rest, item]
         else:
             axis, rest = axis + _axes_taken(item), [*rest, _as_tensor(item)]
-    return x, tuple(rest)
+    return x, ... if all(item is _ALL or item is ... for item in rest) else tuple(rest)
 
 
 def _is_symbolic(item: Any) -> bool:

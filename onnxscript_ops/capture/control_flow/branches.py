@@ -50,7 +50,9 @@ def branch(site: Any, test: Any, then: Block, otherwise: Block) -> Any:
         return then() if condition else otherwise()
     conversion = current()
     taken = conversion.recording.ledger.value_of(condition)
-    if site.raising is not None and (taken != site.raising or conversion.recording.open):
+    if site.raising is not None and (
+        taken != site.raising or not conversion.recording.follows_example
+    ):
         conversion.require(condition, not site.raising, site.file)
         return otherwise() if site.raising else then()
     state = State(site, then, otherwise)
@@ -109,13 +111,15 @@ def _only(state: State, sides: Sequence[Path], answer: bool, check: Block) -> An
 
 def _without_failed_side(state: State, condition: Any, sides: Any, errors: list[Exception]) -> Any:
     conversion, answer = current(), sides[0].error is None
-    *_, last = _tracebacks(errors[0])
+    if any(map(conversion.want_frames_of, errors)):
+        raise Restart
+    *_, last = bytecode.tracebacks(errors[0])
     file = last.tb_frame.f_code.co_filename
     is_meant = bytecode.is_raise(last) and frames.is_model_code(file)
     is_meant |= not conversion.rewrites  # a decomposition raises where its operator does
     ledger = conversion.recording.ledger
     taken = ledger.value_of(condition) if is_meant else ledger.example_of(condition)
-    if len(errors) == 2 or (taken == (not answer) and not conversion.recording.open):
+    if len(errors) == 2 or (taken == (not answer) and conversion.recording.follows_example):
         for path in reversed(sides):
             path.region.discard()
         raise errors[-1 if taken is False else 0]
@@ -124,13 +128,6 @@ def _without_failed_side(state: State, condition: Any, sides: Any, errors: list[
     summary = traceback.format_exception_only(errors[0])[0].splitlines()[0]
     state.site.give_up(f"its other side cannot be captured ({summary[:200]})")
     return _only(state, sides, answer, lambda: conversion.assume(condition, answer))
-
-
-def _tracebacks(error: BaseException) -> list[Any]:
-    found = [error.__traceback__]
-    while found[-1] is not None and found[-1].tb_next is not None:
-        found.append(found[-1].tb_next)
-    return found
 
 
 def _merged(state: State, condition: torch.SymBool, sides: Sequence[Path]) -> Any:

@@ -28,6 +28,15 @@ def position(code: CodeType, offset: int) -> dis.Positions:
     return listed[index].positions or dis.Positions()
 
 
+def tracebacks(error: BaseException) -> list[TracebackType]:
+    """Outermost first."""
+    found, step = [], error.__traceback__
+    while step is not None:
+        found.append(step)
+        step = step.tb_next
+    return found
+
+
 def is_raise(traceback: TracebackType) -> bool:
     """Whether an exception comes from a `raise` or an `assert` in this very frame."""
     listed, _, index = _at(traceback.tb_frame.f_code, traceback.tb_lasti)

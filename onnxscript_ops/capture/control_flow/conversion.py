@@ -20,7 +20,7 @@ import torch
 from onnxscript_ops.capture.control_flow import bytecode, sources
 from onnxscript_ops.capture.heap import is_generated
 from onnxscript_ops.errors import ExportError
-from onnxscript_ops.torch_adapter import frames, symbols
+from onnxscript_ops.torch_adapter import SYMBOLS, frames, symbols
 from onnxscript_ops.torch_adapter.decisions import Decision, Kind
 from onnxscript_ops.torch_adapter.recording import Recording, Unconvertible
 
@@ -92,6 +92,19 @@ class Conversion:
         self.wants_more |= is_new
         return is_new
 
+    def want_frames_of(self, error: Exception) -> bool:
+        """A function may fail because a symbolic size is no `int`, which rewriting it mends."""
+        stack = bytecode.tracebacks(error)
+        stack = [x for x in stack if frames.is_model_code(x.tb_frame.f_code.co_filename)]
+        is_new = False
+        for step in stack:
+            code, is_last = step.tb_frame.f_code, step is stack[-1]
+            is_suspect = is_last or "isinstance" in code.co_names
+            if (is_last and "Sym" in str(error)) or (is_suspect and _has_symbols(step.tb_frame)):
+                position = bytecode.position(code, step.tb_lasti)
+                is_new |= self.want(code.co_filename, position, is_last and "SymBool" in str(error))
+        return is_new
+
     def want_tail(self, file: str, position: Any) -> bool:
         """Have the rest of a function moved into a statement. False if that is not to be tried."""
         statements = [x for x in sources.path_to(file, position) if isinstance(x, ast.stmt)]
@@ -156,7 +169,7 @@ class Conversion:
         if is_bool and (known := self.known(number)) is not None:
             ledger.check(number, known, Kind.ASSUMED if self.rewrites else None)
             return known
-        if raising is not None and (value != raising or self.recording.open):
+        if raising is not None and (value != raising or not self.recording.follows_example):
             self.require(number, not raising, frame.f_code.co_filename)
             return not raising
         if decision.is_required:
@@ -200,6 +213,12 @@ class Conversion:
         self._note(number, value)
         self.recording.ledger.check(number, value, Kind.ASSUMED)
         return value
+
+
+def _has_symbols(frame: FrameType) -> bool:
+    values = frame.f_locals.values()
+    held = (x for v in values for x in (v if type(v) in (list, tuple, torch.Size) else [v]))
+    return any(isinstance(x, SYMBOLS) for x in held)
 
 
 def _answer_without_effect(frame: FrameType, position: Any) -> bool | None:

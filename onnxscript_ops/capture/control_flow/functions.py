@@ -190,6 +190,11 @@ def _extreme(site: Any, is_min: bool, *args: Any, **options: Any) -> Any:
     def pick(a: Any, b: Any) -> Any:
         if regions.kind_of(a) is regions.kind_of(b) in (int, float):
             return (torch.sym_min if is_min else torch.sym_max)(a, b)
+        x, other = (a, b) if torch.is_tensor(a) else (b, a)
+        if torch.is_tensor(x) and x.ndim == 0 and not torch.is_tensor(other):
+            if x.is_floating_point() or (x.dtype, regions.kind_of(other)) == (torch.int64, int):
+                a, b = (y if y is x else x.new_full((), y) for y in (a, b))
+                return torch.where(b < a if is_min else b > a, b, a)
         return branch(site, b < a if is_min else b > a, lambda: b, lambda: a)
 
     return functools.reduce(pick, items)

@@ -87,8 +87,9 @@ class Heap:
         if isinstance(x, torch.nn.Module):
             idle = (held for name, held in vars(x).items() if name.startswith(_IDLE_HOOKS))
             self.seen.update((id(held), held) for held in idle)
-        if _has_own_state(type(x)):
-            parts += [type(x), *([vars(x)] if hasattr(x, "__dict__") else [])]
+        kind: Any = type(x)
+        if _has_own_state(kind):
+            parts += [kind, *([vars(x)] if hasattr(x, "__dict__") else [])]
         return parts
 
     def _reached_by(self, x: Any) -> Iterable[Any]:
@@ -197,8 +198,9 @@ def _contents(x: Any) -> dict[Any, Any] | None:
         return {_ARRAY: x.tobytes()} if is_watched else None
     if isinstance(x, _WHOLES):
         return dict(enumerate(list.__iter__(x) if isinstance(x, list) else x))
-    if not isinstance(x, (*_CODE, torch.Tensor)) and _has_own_state(type(x)) and _slots(type(x)):
-        return {name: getattr(x, name) for name in _slots(type(x)) if hasattr(x, name)}
+    kind: Any = type(x)
+    if not isinstance(x, (*_CODE, torch.Tensor)) and _has_own_state(kind) and _slots(kind):
+        return {name: getattr(x, name) for name in _slots(kind) if hasattr(x, name)}
     return None
 
 

@@ -40,7 +40,7 @@ def capture(
     args, kwargs = _distinct((args, kwargs))
 
     def trace(strict: bool = False) -> ExportedProgram:
-        options = {"strict": strict, "prefer_deferred_runtime_asserts_over_guards": not strict}
+        options: Any = {"strict": strict, "prefer_deferred_runtime_asserts_over_guards": not strict}
         return torch.export.export(model, args, kwargs, dynamic_shapes=shapes, **options)
 
     conversion = Conversion()
@@ -57,8 +57,9 @@ def capture(
             raise failures.located(error) from error.__cause__
         except Exception as error:
             heap.undo()
-            if isinstance(error, tracing.FixedAxis) or (program := _strictly(trace)) is None:
+            if isinstance(error, tracing.FixedAxis) or (strict := _strictly(trace)) is None:
                 raise failures.explained(error, conversion.reasons) from error
+            program = strict
     reasons = {origin.place(*line): reason for line, reason in conversion.reasons.items()}
     program.graph_module.meta[REASONS] = reasons
     return program

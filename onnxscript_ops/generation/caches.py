@@ -39,6 +39,8 @@ def _translated(past: AsIs, batch: Dim, length: Dim) -> Tensor:
 class _Layer(cache_utils.DynamicLayer):
     """Keeps every position, even under a sliding window, which is then the mask's work."""
 
+    keys: torch.Tensor
+
     def __init__(self, keys: torch.Tensor, values: torch.Tensor) -> None:
         super().__init__()
         self.lazy_initialization(keys, values)

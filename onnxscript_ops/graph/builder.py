@@ -194,7 +194,8 @@ class Builder:
             attributes = known.to_attributes(request.attributes)
             kinds = infer(request, known, attributes)
             if request.op_type in _ARITHMETIC and _is_statically_empty(kinds[0][1]):
-                return [self.constant(torch.empty(kinds[0][1], dtype=kinds[0][0]))]
+                shape: Any = kinds[0][1]
+                return [self.constant(torch.empty(shape, dtype=kinds[0][0]))]
             node = ir.Node("", request.op_type, values, attributes, num_outputs=request.outputs)
         results = [self.wrap(value, *kind) for value, kind in zip(node.outputs, kinds)]
         self.append(node)

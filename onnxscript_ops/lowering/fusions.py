@@ -43,8 +43,10 @@ def _over_a_root(y: Tensor) -> tuple[Tensor, Tensor] | None:
 
 def _averaged(mean: Tensor) -> Tensor | None:
     """x, if this is its mean along the last axis, which is kept."""
-    x, axes, *_ = *(mean.made_by("ReduceMean") or (None,)), None
-    if x is None or axes is None or not x.has_shape or axes.entries not in ((-1,), (x.ndim - 1,)):
+    if len(operands := mean.made_by("ReduceMean") or ()) != 2:
+        return None
+    x, axes = operands
+    if axes is None or not x.has_shape or axes.entries not in ((-1,), (x.ndim - 1,)):
         return None
     return x if mean.shape == (*x.shape[:-1], 1) else None
 

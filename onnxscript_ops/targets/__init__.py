@@ -48,7 +48,7 @@ CLEAN_UP: tuple[Pass, ...] = (
     undeclare_bounded_sizes,
     spell_for_opset,
 )
-STANDARD_PASSES = (
+STANDARD_PASSES: tuple[Pass, ...] = (
     *FUSE,
     *ARRANGE_QUANTIZED,
     optimization(keep_half_precision),
@@ -56,7 +56,7 @@ STANDARD_PASSES = (
     *CLEAN_UP,
     pack_weights(casts_int4=True),
 )
-TENSORRT_PASSES = (
+TENSORRT_PASSES: tuple[Pass, ...] = (
     *FUSE,
     *ARRANGE_QUANTIZED,
     optimization(keep_half_precision),
@@ -67,7 +67,7 @@ TENSORRT_PASSES = (
     tensorrt.refuse_what_is_left,
 )
 #: OpenVINO's Max, Min and Clip lose a NaN. What its provider hands back, ONNX Runtime runs.
-OPENVINO_PASSES = (
+OPENVINO_PASSES: tuple[Pass, ...] = (
     *FUSE,
     *ARRANGE_QUANTIZED,
     tune_for_onnxruntime,
@@ -77,7 +77,7 @@ OPENVINO_PASSES = (
     *CLEAN_UP,
     pack_weights(casts_int4=False),
 )
-_AFTER_FUSING = (
+_AFTER_FUSING: tuple[Pass, ...] = (
     optimization(multiply_integers),
     *ARRANGE_QUANTIZED,
     avoid_saturation,
@@ -91,7 +91,7 @@ _AFTER_FUSING = (
 ONNXRUNTIME_PASSES = (*FUSE, *_AFTER_FUSING, pack_weights(casts_int4=True))
 ONNXRUNTIME_1_20_PASSES = (*FUSE, *_AFTER_FUSING, pack_weights(casts_int4=False))
 CUDA_PASSES = tuple(step for step in ONNXRUNTIME_PASSES if step is not avoid_saturation)
-CONTRIB_PASSES = (
+CONTRIB_PASSES: tuple[Pass, ...] = (
     *FUSE,
     optimization(attend_in_place),
     optimization(use_block_kernels),

@@ -122,7 +122,7 @@ class Ledger:
             value = number.node.pytype(self._general_value(number.node))
         return value
 
-    def _general_value(self, node: SymNode) -> Any:
+    def _general_value(self, node: Any) -> Any:
         sizes = self.sizes_in(node.shape_env)
         key = sizes, self._kept, len(self.data)
         if key not in self._general:
@@ -164,7 +164,7 @@ class Ledger:
                     frame = deciding_frame(outside_torch=True)
                     self.fixed[symbol] = frame.f_code.co_filename, frame.f_lineno
 
-    def answer_kernel(self, node: SymNode, default: bool | None) -> Any:
+    def answer_kernel(self, node: Any, default: bool | None) -> Any:
         env, formula = node.shape_env, node.expr
         if not formula.free_symbols:
             return formula
@@ -195,7 +195,7 @@ class Ledger:
             self._learn(env, fact)
         return value
 
-    def grant_kernel(self, node: SymNode) -> bool:
+    def grant_kernel(self, node: Any) -> bool:
         """A kernel requires something of its arguments, and raises if that is not so."""
         env, formula = node.shape_env, node.expr
         if not formula.free_symbols:
@@ -227,7 +227,6 @@ class Ledger:
                     if self.sizes(asked) is None:
                         self.run_example()
                     self._kept |= involved
-                    self.sizes.env.pending_fresh_unbacked_symbols.clear()  # of the failed run
         finally:
             self._kept, self._in_kernel = outside
 
@@ -290,7 +289,7 @@ def decisions_recorded(ledger: Ledger) -> Iterator[None]:
 
     def evaluated_in_body(variable: Any, *args: Any) -> Any:
         value = evaluate_in_body(variable, *args)
-        if isinstance(node := getattr(variable.sym_num, "node", None), SymNode):
+        if (node := getattr(variable.sym_num, "node", None)) is not None:
             formula = node._expr if node.pytype is bool else sympy.Eq(node._expr, value)
             summary = torch._guards.TracingContext.extract_stack()[-1]
             holds = formula if value or node.pytype is not bool else ~formula

@@ -13,6 +13,7 @@ import torch
 from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.symbolic_shapes import PendingUnbackedSymbolNotFound
 
 from onnxscript_ops.torch_adapter import symbols
 from onnxscript_ops.torch_adapter.decisions import Decision, Kind, Ledger, decisions_recorded
@@ -276,6 +277,18 @@ def calls_watched(this: Recording) -> Iterator[None]:
         yield
 
 
+@patch("A slice between bounds from data can make symbols that no result holds, which is an error.")
+def spare_symbols() -> Iterator[None]:
+    bind = proxy_tensor._set_unbacked_bindings
+
+    def bound(*args: Any) -> None:
+        with contextlib.suppress(PendingUnbackedSymbolNotFound):
+            bind(*args)
+
+    with mock.patch.object(proxy_tensor, "_set_unbacked_bindings", bound):
+        yield
+
+
 @contextlib.contextmanager
 def recording(this: Recording) -> Iterator[Recording]:
     token = _active.set(this)
@@ -284,6 +297,7 @@ def recording(this: Recording) -> Iterator[Recording]:
             decisions_recorded(this.ledger),
             calls_watched(this),
             sizes_read_from_their_tensors(),
+            spare_symbols(),
             pieces_counted(this.ledger.example_of),
         ):
             yield this

@@ -117,7 +117,7 @@ class Region:
 
     def is_repeatable(self) -> bool:
         """Whether it writes to nothing, and draws no random numbers."""
-        targets = (node.target for node in self.own_nodes())
+        targets: list[Any] = [node.target for node in self.own_nodes()]
         return not any(isinstance(op, HigherOrderOperator) or is_impure(op) for op in targets)
 
     def keep(self) -> None:
@@ -150,7 +150,7 @@ class Region:
             if node not in copies and node.target is not torch._C._set_grad_enabled:
                 copies[node] = graph.node_copy(node, copies.__getitem__)
                 if node.op == "get_attr":
-                    attributes[node.target] = self.tracer.root._modules[node.target]
+                    attributes[str(node.target)] = self.tracer.root._modules[node.target]
         graph.output(tuple(copies[node] for node in results))
         return torch.fx.GraphModule(attributes, graph)
 
@@ -229,7 +229,7 @@ def as_number(this: Recording, x: torch.Tensor, example: Any, is_non_negative: b
 def blank(like: torch.Tensor, sizes: dict[int, Any]) -> torch.Tensor:
     """A tensor that no node gives yet. Each given axis has a new size: a formula, or an example."""
     with untraced():
-        env = torch._guards.detect_fake_mode().shape_env  # type: ignore[union-attr]
+        env: Any = torch._guards.detect_fake_mode().shape_env  # type: ignore[union-attr]
         new = {
             axis: n
             if isinstance(n, torch.SymInt)

@@ -36,7 +36,7 @@ def _wrapping(names: list[str], wrap: Callable[..., Any]) -> contextlib.Abstract
 
 @patch("sympy takes exponential time over nested max, min and ceil.", only_saves_time=True)
 def short_formulas() -> Iterator[None]:
-    def abbreviated(method: Callable[..., SymNode]) -> Callable[..., SymNode]:
+    def abbreviated(method: Callable[..., Any]) -> Callable[..., SymNode]:
         def abbreviating(*nodes: SymNode) -> SymNode:
             result = method(*nodes)
             if proxy_tensor.get_proxy_mode() or result.pytype is not int or _is_short(result.expr):

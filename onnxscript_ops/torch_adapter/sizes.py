@@ -100,9 +100,9 @@ def _perhaps_empty(number: Any) -> Any:
 
 @patch("PyTorch records one size in the place of another that it takes to be equal.")
 def sizes_read_from_their_tensors() -> Iterator[None]:
-    methods = {"shape": property(_shape), "size": _size, "numel": _numel, "nelement": _numel}
+    methods: dict[str, Any] = {"size": _size, "numel": _numel, "nelement": _numel}
     with (
-        mock.patch.multiple(FakeTensor, **methods),
+        mock.patch.multiple(FakeTensor, shape=property(_shape), **methods),
         mock.patch.object(proxy_tensor.ProxyTorchDispatchMode, "__sym_dispatch__", _computed),
     ):
         yield
@@ -119,12 +119,12 @@ def exclusive_or() -> Iterator[None]:
 
 @patch("PyTorch's symbol for an empty axis is positive all the same.")
 def empty_axes() -> Iterator[None]:
-    create = ShapeEnv.create_symbol
+    create: Any = ShapeEnv.create_symbol
 
     def created(env: ShapeEnv, val: Any, *args: Any, **kwargs: Any) -> Any:
         if type(val) is not int or val != 0 or len(args) > 3 or "positive" in kwargs:
             return create(env, val, *args, **kwargs)
-        if (symbol := create(env, val, *args, positive=None, **kwargs)).is_Symbol:
+        if (symbol := create(env, val, *args, **kwargs | {"positive": None})).is_Symbol:
             env.var_to_range[symbol] &= symbols.SIZE_RANGE
         return symbol
 

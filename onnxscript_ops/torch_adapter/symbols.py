@@ -130,7 +130,7 @@ def axis_names(env: ShapeEnv) -> dict[sympy.Symbol, str]:
     return vars(env).setdefault("onnxscript_ops_axis_names", {})
 
 
-def axis_identity(size: torch.SymInt) -> Any:
+def axis_identity(size: Any) -> Any:
     """Equal for input axes that were given one Dim, or one name and meet as equals in the model.
 
     A name alone is not enough: old scripts call a source's length and a target's both "sequence".
@@ -144,7 +144,7 @@ def axis_identity(size: torch.SymInt) -> Any:
 
 def guards(env: ShapeEnv, *, of_kernels: bool) -> Iterator[tuple[Any, str, int]]:
     """What a capture that we did not watch has assumed about its inputs' sizes, and where."""
-    records = [(guard.expr, guard.sloc.framework_loc, guard.sloc) for guard in env.guards]
+    records: list[Any] = [(x.expr, x.sloc.framework_loc, x.sloc) for x in env.guards]
     for deferred in env.deferred_runtime_asserts.get(None, ()):
         outside = (
             x for x in reversed(deferred.stack.summary()) if x.filename not in uninteresting_files()

@@ -48,7 +48,7 @@ def describe(x: Any, depth: int = _DEPTH) -> str:
     op, args = x.call
     if isinstance(op, HigherOrderOperator):
         return f"{op.name()}(...)"
-    name = getattr(op, "overloadpacket", op).__name__
+    name = (getattr(op, "overloadpacket", None) or op).__name__
     if op is torch.sym_not and (inner := _size_comparison(args[0])) is not None:
         op, args = _OPPOSITES[inner[0]], inner[1]
         name = op.__name__

@@ -59,15 +59,15 @@ class Slot:
     def write(self, value: Any) -> None:
         self.read()
         slot, written = self, []
-        while slot.view is not None:
+        while (view := slot.view) is not None:
             # A write changes other elements of a view that overlaps itself, and of its views.
             written.append((slot, value))
-            if slot.view.overlaps:
+            if view.overlaps:
                 written.clear()
-            slot, value = slot.view.base, slot.view.absorb(value)
+            slot, value = view.base, view.absorb(value)
         slot.hold(value, slot.version + 1)
-        for view, value in written:
-            view.hold(value, slot.version)
+        for alias, value in written:
+            alias.hold(value, slot.version)
 
     def hold(self, value: Any, version: int, token: Any = None) -> None:
         if (journal := _journal.get()) is not None:

@@ -20,6 +20,7 @@ from tests import support
 from tests.support import DYNAMIC
 
 SPARSE = torch.eye(4).to_sparse()
+WEIGHT = torch.ones(4, requires_grad=True)
 
 
 class Placeholder(torch.autograd.Function):
@@ -42,13 +43,20 @@ def jagged(x):
 
 def scripted():
     unit = torch.jit.CompilationUnit(
-        "def f(x):\n  for i in range(x.size(0)):\n    x = x + i\n  return x"
+        "def f(x):\n  for i in range(x.size(0)):\n    x = x + i\n  return x\n"
     )
     return lambda x: unit.f(x)
 
 
 def packed(x):
     return pad_packed_sequence(pack_padded_sequence(x, (x[0] * 0 + 2).long()))[0]
+
+
+def pastes(x):
+    a, b = (x[:2, :2] > 0).sum(0)
+    y = torch.zeros_like(x)
+    y[a : a + 2, b : b + 1] = (x * WEIGHT)[b : b + 2, a : a + 1]
+    return y
 
 
 def by_length(x):
@@ -103,6 +111,7 @@ NEEDED = {
     "nested_bodies_kept": lambda: writes_in_a_nested_branch,
     "constant_arguments": lambda: lambda x: torch.linspace(0, 1, x.shape[0]),
     "exclusive_or": lambda: lambda x: x + 1 if (x.shape[0] > 6) ^ True else x,
+    "spare_symbols": lambda: pastes,
     "subscripts": lambda: assigns_at_a_size,
     "conds": lambda: lambda x: torch.cond(x.sum() > -99, lambda: by_length(x), lambda: x + 0),
     "functions_with_symbolic": lambda: Placeholder.apply,

@@ -129,7 +129,8 @@ def _affine_grid(theta: Tensor, size: Any, align_corners: bool = False) -> Tenso
 
 @_form_of(F.scaled_dot_product_attention, "scale")
 def _attention(query: Tensor, *args: Any, scale: Any, **options: Any) -> Tensor:
-    return F.scaled_dot_product_attention(query * scale, *args, scale=1.0, **options)
+    options["scale"] = 1.0
+    return F.scaled_dot_product_attention(query * scale, *args, **options)
 
 
 _form_of(F.conv2d, "groups")(grouped_convolution)

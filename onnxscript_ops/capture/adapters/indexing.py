@@ -23,7 +23,8 @@ def _with_plain_subscript(x: torch.Tensor, subscript: Any) -> tuple[torch.Tensor
     items = subscript if is_tuple or isinstance(subscript, tuple) else (subscript,)
     if not any(map(_is_symbolic, items)):
         return x, subscript
-    axis, rest = 0, []
+    axis = 0
+    rest: list[Any] = []
     for item in items:
         if _is_position(item):
             x = x.select(axis, _number(item))
@@ -74,6 +75,8 @@ def _number(item: Any) -> Any:
 
 def _as_tensor(item: Any) -> Any:
     if isinstance(item, list | tuple) and _is_symbolic(item):
-        parts = (torch.full((), x) if isinstance(x, int | torch.SymInt) else x for x in item)
+        parts = (
+            x if isinstance(x, torch.Tensor | list | tuple) else torch.full((), x) for x in item
+        )
         return torch.stack([torch.as_tensor(_as_tensor(part)) for part in parts])
     return item

@@ -108,6 +108,7 @@ class DynamicList(list[Any]):
     #: For `Heap`.
     is_state = True
     tensor: Any = UNDEFINED
+    axis: int | None
 
     def __init__(self, site: Any, items: Iterable[Any] = ()) -> None:
         super().__init__([_Items(self)])
@@ -242,5 +243,6 @@ def varying_axes(x: torch.Tensor) -> list[int]:
     if not (loops := current().loops):
         return []
     with regions.untraced():
-        sizes = [(axis, n.node) for axis, n in enumerate(x.shape) if isinstance(n, torch.SymInt)]
+        shape: Any = x.shape
+    sizes = [(axis, n.node) for axis, n in enumerate(shape) if isinstance(n, torch.SymInt)]
     return [axis for axis, n in sizes if symbols.underlying(n.shape_env, n.expr) - loops[-1][1]]

@@ -30,7 +30,8 @@ def read(*nodes: ast.AST | None) -> Names:
 
 def bound(nodes: Sequence[ast.AST]) -> Names:
     """The names that are assigned in this scope."""
-    names, private = set(), set()
+    names: set[str] = set()
+    private: set[ast.AST] = set()
     for node in within(nodes):
         if isinstance(node, ast.comprehension):
             private.update(ast.walk(node.target))
@@ -107,7 +108,8 @@ def _assigned(target: ast.expr) -> Names:
 
 def own_lists(body: Sequence[ast.stmt], until: ast.stmt) -> Names:
     """The variables that hold a list to which nothing else refers, up to the end of a statement."""
-    made, escaped, harmless = set(), set(), set()
+    made, escaped = set(), set()
+    harmless: set[ast.AST] = set()
     for node in within(body):
         if isinstance(node, ast.Assign | ast.AnnAssign):
             targets = getattr(node, "targets", None) or [node.target]  # type: ignore[union-attr]

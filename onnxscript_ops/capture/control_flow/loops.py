@@ -81,7 +81,8 @@ def while_loop(site: Any, test: Block, body: Block, after: Any) -> Any:
 
 def _finish(site: Any, outcome: Exit, after: Any) -> Exit | None:
     """Run the `else` block, and pass a `return` on."""
-    returned = Exit(*[outcome.returns] * 3, outcome.value) if outcome.returns is not False else None
+    flag = outcome.returns
+    returned = None if flag is False else Exit(flag, flag, flag, outcome.value)
     return returned if after is None else branch(site, outcome.leaves, _giving(returned), after)
 
 
@@ -163,7 +164,9 @@ class _Carried:
         self._carried = [Varying(value, value) for value in known.values()]
         self._counters = list(self._carried)
         #: What each place that changes holds, with a Varying for each tensor or number that does.
-        self._templates = {Place(id(vars(loop)), name): x for name, x in zip(known, self._carried)}
+        self._templates: dict[Place, Any] = {
+            Place(id(vars(loop)), name): x for name, x in zip(known, self._carried)
+        }
         self._varying_axes: dict[Varying, set[int]] = collections.defaultdict(set)
         self._samples: dict[Varying, Any] = {x: x.first for x in self._carried}
 
@@ -211,7 +214,7 @@ class _Carried:
         return initial.shape[axis] + growth * self._passes
 
     def _assign(self, tensors: list[torch.Tensor], in_first_pass: bool) -> None:
-        values = dict(zip(self._carried, tensors))
+        values: dict[Varying, Any] = dict(zip(self._carried, tensors))
         for x in (x for x in self._carried if not x.is_tensor):
             is_known = in_first_pass and x.first is not UNDEFINED
             example = self.this.ledger.value_of(x.first) if is_known else None

@@ -93,7 +93,7 @@ class Merger:
         kinds = {torch.Size if isinstance(x, _Shape) else type(x) for x in (first, last)}
         if len(kinds) > 1 or None in parts or list(parts[0]) != list(parts[1]):
             raise _mismatch(a, b)
-        sides = [{} if x is UNDEFINED else own for x, own in zip((a, b), parts)]
+        sides: list[Any] = [{} if x is UNDEFINED else own for x, own in zip((a, b), parts)]
         merged = {
             key: self.merge(*(side.get(key, UNDEFINED) for side in sides)) for key in parts[0]
         }

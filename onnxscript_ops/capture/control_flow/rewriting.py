@@ -119,7 +119,7 @@ class Rewriter(ast.NodeTransformer):
         branching = (
             node for node in within(body) if isinstance(node, ast.If | ast.For | ast.While)
         )
-        self._lists = {node: liveness.own_lists(body, node) for node in branching}
+        self._lists: dict[Any, Any] = {node: liveness.own_lists(body, node) for node in branching}
         # A nested function can assign only those variables that this one is seen to have.
         targets: Any = [ast.Name(name, ast.Store()) for name in sorted(self._assigned - outside)]
         never = [ast.If(ast.Constant(False), [ast.Assign(targets, ast.Constant(None))], [])]
@@ -205,11 +205,9 @@ class Rewriter(ast.NodeTransformer):
                 parts, method = [self._define(body, node, _ITEM)], "for_loop"
                 given = [self.visit(node.iter)]
             else:
-                test = ast.copy_location(ast.Return(self._test(node.test)), node.test)  # type: ignore[assignment]
-                parts = [
-                    self._define([test], node),
-                    self._define(self._block(node.body, live), node),
-                ]  # type: ignore[list-item]
+                tested = ast.copy_location(ast.Return(self._test(node.test)), node.test)
+                blocks: list[Any] = [[tested], self._block(node.body, live)]
+                parts = [self._define(block, node) for block in blocks]
                 method, given = "while_loop", []
             if node.orelse:
                 parts.append(self._define(self._block(node.orelse, live), node))

@@ -86,4 +86,4 @@ def _quantized_weight(layer: Any) -> torch.Tensor | None:
     weight = _fixed(quantizer, "")(weight)
     if quantizer.is_per_channel:
         return torch.quantize_per_channel(weight, scale, zero, quantizer.ch_axis, quantizer.dtype)
-    return torch.quantize_per_tensor(weight, scale.item(), zero.item(), quantizer.dtype)
+    return torch.quantize_per_tensor(weight, scale.item(), int(zero), quantizer.dtype)

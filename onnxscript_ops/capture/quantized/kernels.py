@@ -184,7 +184,8 @@ class _ReferenceForm(TorchFunctionMode):
         raise _no_reference_form(f"quantized.{name}")
 
     def _on_quantized(self, func: Any, name: str, grid: Grid, args: Any, kwargs: Any) -> Any:
-        x, base = args[0] if args else None, name if name.endswith("__") else name.rstrip("_")
+        x: Any = args[0] if args else None
+        base = name if name.endswith("__") else name.rstrip("_")
         answers = {
             "dequantize": lambda: x.clone(),
             "dtype": lambda: grid.dtype,

@@ -64,8 +64,8 @@ class Weight(torch.nn.Module):
             self.axis = weight.q_per_channel_axis()
             scale, zero = weight.q_per_channel_scales(), weight.q_per_channel_zero_points()
         levels = weight.int_repr().contiguous()
-        zero = zero.to(levels.dtype) if self.axis is None or zero.any() else None
-        weights.store(self, levels=levels, scale=scale.float(), zero_point=zero)
+        zero_point = zero.to(levels.dtype) if self.axis is None or zero.any() else None
+        weights.store(self, levels=levels, scale=scale.float(), zero_point=zero_point)
 
     def dequantize(self) -> torch.Tensor:
         if self.levels.is_floating_point():

@@ -72,21 +72,22 @@ def spelled(chance, template, depth=2):
     return template
 
 
-def block(chance, depth, in_loop):
+def block(chance, depth, in_loop, deepest):
     lines = []
-    for _ in range(chance.randint(1, 3) if depth else chance.randint(3, 6)):
-        if depth == 2 or chance.random() < 0.6:
+    for _ in range(chance.randint(1, deepest + 1) if depth else chance.randint(2, 3 * deepest)):
+        if depth == deepest or chance.random() < 0.6:
             lines.append(spelled(chance, chance.choice(STATEMENTS)))
             continue
         head = spelled(chance, chance.choice(BLOCKS))
-        body = block(chance, depth + 1, in_loop or head.startswith(("for", "while")))
+        body = block(chance, depth + 1, in_loop or head.startswith(("for", "while")), deepest)
         if head.startswith("while"):
             body = ["fuel -= 1", *body]
         elif head.startswith("if") and chance.random() < 0.35:
             body.append(chance.choice([RESULTS, *["break", "continue"] * in_loop]))
         lines += [head, *(f"    {line}" for line in body)]
         if head.startswith("if") and chance.random() < 0.4:
-            lines += ["else:", *(f"    {line}" for line in block(chance, depth + 1, in_loop))]
+            other = block(chance, depth + 1, in_loop, deepest)
+            lines += ["else:", *(f"    {line}" for line in other)]
     return lines
 
 
@@ -112,7 +113,8 @@ def run_program(seed, folder):
     """Returns "equal", "stopped" if it was so at some sizes, or "refused"."""
     chance, expected = random.Random(seed), None
     while expected is None:
-        source = HEAD + "".join(f"    {x}\n" for x in [*block(chance, 0, False), RESULTS])
+        lines = block(chance, 0, False, deepest=2 if seed % 5 == 0 else 1)
+        source = HEAD + "".join(f"    {x}\n" for x in [*lines, RESULTS])
         model = imported(source, folder / f"program_{chance.randrange(10**9)}.py")
         example, expected = outcome(model, chance.choice(EXAMPLES), seed)
     try:

@@ -75,7 +75,7 @@ def _stacked(items: Any) -> torch.Tensor:
 
 def extreme(site: Any, is_min: bool, *args: Any, **options: Any) -> Any:
     items = args[0] if len(args) == 1 else args
-    if options:
+    if options or not args:
         return NotImplemented
     if isinstance(items, DynamicList) or (isinstance(items, torch.Tensor) and items.ndim == 1):
         extreme = (torch.amin if is_min else torch.amax)(_stacked(items), 0)
@@ -97,11 +97,11 @@ def extreme(site: Any, is_min: bool, *args: Any, **options: Any) -> Any:
     return functools.reduce(pick, items)
 
 
-def _through_tensors(plain: Callable[..., Any], on_tensors: Callable[..., Any]) -> Any:
+def _through_tensors(plain: Any, on_tensors: Any, takes_arrays: bool = False) -> Any:
     """For a function that PyTorch's symbols lack."""
 
     def form(site: Any, *args: Any) -> Any:
-        args = tuple(map(number, args))
+        args = args if takes_arrays else tuple(map(number, args))
         if not any(isinstance(x, SYMBOLS) for x in args):
             return NotImplemented
         this = current().recording
@@ -139,7 +139,9 @@ _ON_TENSORS = {"log": _logarithm, "log2": _exact_at_powers(2.0), "log10": _exact
 
 for _name in "sqrt exp log log2 log10 log1p sin cos tan tanh erf".split():
     _plain, _on_tensors = getattr(math, _name), _ON_TENSORS.get(_name) or getattr(torch, _name)
-    form_of(_plain, getattr(np, _name, _plain))(_through_tensors(_plain, _on_tensors))
+    form_of(_plain)(_through_tensors(_plain, _on_tensors))
+    if hasattr(np, _name):
+        form_of(getattr(np, _name))(_through_tensors(_plain, _on_tensors, takes_arrays=True))
 
 
 form_of(math.hypot)(_through_tensors(math.hypot, lambda *xs: torch.stack(xs).norm()))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import builtins
 import functools
+import inspect
 import math
-import operator
 from typing import Any
 
 import torch
@@ -22,9 +22,9 @@ def symbolic_form(site: Any, function: Any) -> Any:
     if isinstance(owner, torch.Tensor) and name in _METHODS:
         form = functools.partial(_METHODS[name], site, owner)
     elif isinstance(owner, torch.SymFloat) and name == "is_integer":
-        form = functools.partial(operator.eq, owner, torch.sym_float(math.floor(owner)))
+        return lambda: owner == torch.sym_float(math.floor(owner))
     elif isinstance(owner, torch.Size) and name == "numel":
-        form = functools.partial(math.prod, owner)
+        return lambda: math.prod(owner)
     elif function is builtins.min or function is builtins.max:  # torch.export has its own
         form = functools.partial(arithmetic.extreme, site, function is builtins.min)
     elif id(function) in FORMS:
@@ -33,7 +33,11 @@ def symbolic_form(site: Any, function: Any) -> Any:
         return function
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if not args and owner is None or (result := form(*args, **kwargs)) is NotImplemented:
+        try:
+            inspect.signature(form).bind(*args, **kwargs)
+        except TypeError:
+            return function(*args, **kwargs)
+        if (result := form(*args, **kwargs)) is NotImplemented:
             return function(*args, **kwargs)
         if isinstance(result, (*SYMBOLS, DynamicRange, DynamicList)):
             current().used.append(site)

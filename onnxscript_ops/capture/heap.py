@@ -28,6 +28,7 @@ UNDEFINED: Any = _Undefined()
 _ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, range, torch.dtype))
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _ENTRY_POINTS = ("forward", "__call__")
+_PACKAGE = "onnxscript_ops"
 #: No call of a module runs these.
 _IDLE_HOOKS = ("_backward_", "_state_dict_", "_load_state_dict_")
 _LARGEST_WATCHED_ARRAY = 1 << 16
@@ -86,7 +87,9 @@ class Heap:
             parts += x
         if isinstance(x, torch.nn.Module):
             idle = (held for name, held in vars(x).items() if name.startswith(_IDLE_HOOKS))
-            self.seen.update((id(held), held) for held in idle)
+            hooks = *x._forward_pre_hooks.values(), *x._forward_hooks.values()
+            ours = (f for f in hooks if str(getattr(f, "__module__", "")).startswith(_PACKAGE))
+            self.seen.update((id(held), held) for held in (*idle, *ours))
         kind: Any = type(x)
         if _has_own_state(kind):
             parts += [kind, *([vars(x)] if hasattr(x, "__dict__") else [])]
@@ -165,7 +168,7 @@ def names_in(code: types.CodeType) -> frozenset[str]:
 @functools.cache
 def _is_installed(module: str | None) -> bool:
     top = (module or "").partition(".")[0]
-    if top in sys.stdlib_module_names - {"__main__"} or top in ("torch", "onnxscript_ops"):
+    if top in sys.stdlib_module_names - {"__main__"} or top in ("torch", _PACKAGE):
         return True
     return str(getattr(sys.modules.get(top), "__file__", "")).startswith(_LIBRARIES)
 
@@ -176,7 +179,7 @@ def _has_own_state(kind: type) -> bool:
     if issubclass(kind, types.SimpleNamespace | torch.nn.Module):
         return True
     top = kind.__module__.partition(".")[0]
-    is_machinery = top == "torch" or (top == "onnxscript_ops" and not hasattr(kind, "is_state"))
+    is_machinery = top == "torch" or (top == _PACKAGE and not hasattr(kind, "is_state"))
     return not is_machinery and (top not in sys.stdlib_module_names or top == "__main__")
 
 

@@ -1,6 +1,7 @@
 """Each patch of PyTorch: a model that needs it, so that a test fails once PyTorch does without."""
 
 import cProfile
+import logging
 import math
 import pstats
 
@@ -170,9 +171,16 @@ def _names_the_innermost_line(capfd):
 
 
 def _fails_quietly(capfd):
-    with pytest.raises(ExportError):
-        support.export(lambda x: x @ x, randn(2, 3))
-    return capfd.readouterr() == ("", "")
+    """PyTorch's handlers hold the stream that there was when it was imported."""
+    log, records = logging.getLogger("torch._subclasses.fake_tensor"), []
+    log.addHandler(handler := logging.Handler())
+    handler.emit = records.append
+    try:
+        with pytest.raises(ExportError):
+            support.export(lambda x: torch.mm(x, x), randn(2, 3))
+    finally:
+        log.removeHandler(handler)
+    return not records and capfd.readouterr() == ("", "")
 
 
 OBSERVED = {

@@ -55,6 +55,8 @@ class Recording:
         self.only_compared: dict[Any, Any] = {}
         self.real: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self.tracer: Any = None
+        self.calls = 0
+        self.on_call: Callable[[], None] = lambda: None
         self._inputs: dict[torch.fx.Node, Any] = {}
         self._run: ExampleRun | None = None
         self._written_constants: set[int] = set()
@@ -88,6 +90,8 @@ class Recording:
             self.ledger.data |= run.advance(self.tracer.graph, skipped)
 
     def call(self, record: Callable[..., Any], mode: Any, op: Any, args: Any, kwargs: Any) -> Any:
+        self.calls += 1
+        self.on_call()
         if self.tracer is None:
             self._attach(mode.tracer)
         if op in _COMPARISONS_OF_TENSORS:  # they have no fake kernel

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -20,6 +21,7 @@ from onnxscript_ops.torch_adapter.patches import patch
 #: In a node's `meta`: the sizes of its result that Python has read as constants, by axis.
 CONSTANT_SIZES = "constant_sizes"
 COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+_fetch_proxy = proxy_tensor.fetch_sym_proxy
 _BASE = torch._C.TensorBase
 
 
@@ -79,6 +81,8 @@ def twin(x: Any, unknown: Collection[int] = ()) -> Any:
 def _computed(mode: Any, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
     if function is operator.mul and any(type(x) is int and x == 1 for x in args):
         return args[type(args[0]) is int]
+    if function is operator.mod and any(isinstance(x, float | torch.SymFloat) for x in args):
+        return _remainder(lambda step, *x: _computed(mode, step, types, x, kwargs), *args)
     result = function(*args)
     if function in COMPARISONS and isinstance(result, SYMBOLS):
         if not result.node.expr.free_symbols:  # sympy takes it that no size is 0
@@ -87,6 +91,23 @@ def _computed(mode: Any, function: Any, types: Any, args: Any, kwargs: Any) -> A
         result = type(result)(symbols.with_formula(result.node))
         proxy_tensor._sym_register(mode.tracer, function, args, result)
     return result
+
+
+def _remainder(apply: Any, a: Any, b: Any) -> Any:
+    """PyTorch reasons about its own remainder as if it were an integer."""
+    whole = apply(torch.sym_float, apply(math.floor, apply(operator.truediv, a, b)))
+    return apply(operator.sub, a, apply(operator.mul, whole, b))
+
+
+def _argument_of(tracer: Any) -> Any:
+    """PyTorch would pass a constant for a number whose formula has become one."""
+    plain = _fetch_proxy(tracer)
+
+    def fetch(number: Any) -> Any:
+        is_computed = number.node in tracer.symnode_tracker.sym_node_dict
+        return proxy_tensor.get_proxy_slot(number, tracer).force() if is_computed else plain(number)
+
+    return fetch
 
 
 def _perhaps_empty(number: Any) -> Any:
@@ -103,6 +124,7 @@ def sizes_read_from_their_tensors() -> Iterator[None]:
     methods: dict[str, Any] = {"size": _size, "numel": _numel, "nelement": _numel}
     with (
         mock.patch.multiple(FakeTensor, shape=property(_shape), **methods),
+        mock.patch.object(proxy_tensor, "fetch_sym_proxy", _argument_of),
         mock.patch.object(proxy_tensor.ProxyTorchDispatchMode, "__sym_dispatch__", _computed),
     ):
         yield

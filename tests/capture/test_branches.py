@@ -404,4 +404,4 @@ def test_a_side_that_validates_the_type_of_a_size(x):
 def test_other_calls_in_a_rewritten_function_mean_what_they_did(x):
     table = np.exp([0.0, 1.0, 2.0], dtype=np.float32)
     y = torch.from_numpy(np.tanh(x.numpy())) * torch.from_numpy(table) * max([], default=2)
-    return y + len(list()) if x.sum() > 0 else torch.tensor(data=[1.0]) * y  # noqa: C408
+    return y + len(list()) if x.sum() > 0 else torch.as_tensor(data=[1.0]) * y  # noqa: C408

@@ -23,7 +23,8 @@ EXAMPLES = [(1, 1), (1, 4), (4, 1), (2, 2), (3, 3), (6, 6), (5, 2), (4, 7)]
 SIZES = [
     "a.shape[0]", "b.size(0)", "len(a)", "x.shape[0]", "y.shape[0]", "n", "n", "b.numel()",
     "int({size} / 2)", "{size} // 3", "{size} % 3", "({size} + {size})", "min({size}, 3)",
-    "max({size}, {size})", "math.ceil({size} / 4)", "int({size} ** 0.5)", "abs({size} - 4)",
+    "max({size}, {size})", "math.ceil({size} / 4)", "int({size} ** 0.5)",
+    "(len(a) - len(b)) ** 2", "abs({size} - 4)",
     "int((a > 0).sum())", "state.count", "2",
 ]  # fmt: skip
 TESTS = [

@@ -58,6 +58,17 @@ def test_sizes_that_are_equal_in_the_example_still_broadcast(x, y):
     return z.mean(0) * z.shape[0] + x.shape[0] - 2 * y.shape[0]
 
 
+@equal_at(pairs((4, 4), (1, 3), (5, 1)), **NO_BRANCH)
+def test_a_difference_of_sizes_that_is_zero_in_the_example(x, y):
+    z, extra = x + y, x.shape[0] - y.shape[0]
+    return z * extra, z + extra * 0.5
+
+
+@equal_at(rows(4, 1, 2, 3, 5))
+def test_the_remainder_of_a_float(x):
+    return (x + 1 if x.shape[0] / 2 % 1 > 0 else x) * int(x.shape[0] % 1.7)
+
+
 @equal_at(pairs((1, 5), (5, 5), (4, 1)), **NO_BRANCH)
 def test_a_size_that_broadcasts_in_the_example(x, y):
     return (x * y).reshape(-1)

@@ -11,6 +11,7 @@ import collections
 import contextlib
 import contextvars
 import itertools
+import math
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
@@ -24,8 +25,8 @@ from onnxscript_ops.torch_adapter import SYMBOLS, frames, symbols
 from onnxscript_ops.torch_adapter.decisions import Decision, Kind
 from onnxscript_ops.torch_adapter.recording import Recording, Unconvertible
 
-#: Until the graph has so many nodes, it is cheaper to start again than to look for more to rewrite.
-_FEW_NODES = 100
+#: After a decision, so many operators are run in search of more, or as many as came before it.
+_FEW_CALLS = 40
 #: Each doubles the cost of the rest of its function.
 _MOST_TAILS = 3
 _current: contextvars.ContextVar[Conversion] = contextvars.ContextVar("conversion")
@@ -67,6 +68,7 @@ class Conversion:
     @contextlib.contextmanager
     def attempt(self, *, learns: bool = True) -> Iterator[Recording]:
         self.recording = Recording(self._decide, learns=learns)
+        self.recording.on_call, self._last_call = self._restart_if_due, math.inf
         self.wants_more = False
         #: The sites that have given the model something symbolic, in order.
         self.used: list[Any] = []
@@ -183,12 +185,17 @@ class Conversion:
     def _provisional(self, decision: Decision, place: Any) -> Any:
         """This capture will not be used, but it may go on to find more functions to rewrite."""
         self._guesses[place] += decision.value is None
-        tracer = self.recording.tracer
-        if tracer is None or len(tracer.graph.nodes) < _FEW_NODES or self._guesses[place] > 1:
+        is_guess = decision.value is None
+        if self._guesses[place] > 1 or (
+            is_guess and not isinstance(decision.number, torch.SymBool)
+        ):
             raise Restart
-        if decision.value is None and not isinstance(decision.number, torch.SymBool):
-            raise Restart
+        self._last_call = self.recording.calls + max(self.recording.calls, _FEW_CALLS)
         return decision.value or decision.number.node.pytype()
+
+    def _restart_if_due(self) -> None:
+        if self.recording.calls > self._last_call:
+            raise Restart
 
     def require(self, condition: Any, value: bool, file: str) -> None:
         """Or the code raises. PyTorch's own demands on sizes go unchecked, as a kernel's do."""

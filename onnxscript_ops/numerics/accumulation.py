@@ -6,6 +6,7 @@ The steps are written out for a static length, and are a Loop for a dynamic one.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -23,7 +24,12 @@ from onnxscript_ops.graph import (
     permute,
     product,
     reshape,
+    sliced,
+    unsqueeze,
 )
+
+#: Up to this length, fewer nodes matter more than less work.
+_SHORT = 64
 
 
 def reduced_shape(shape: Sequence[Dim], axes: Axes, keepdim: bool) -> list[Dim]:
@@ -93,6 +99,10 @@ def scan(
         joined = zip(parts, combine(*earlier, *later), strict=True)
         return [concat([narrow(x, axis, 0, reach), tail], axis) for x, tail in joined]
 
+    if isinstance(length, int) and length > _SHORT:
+        front = sorted(range(state[0].ndim), key=lambda a: a != axis % state[0].ndim)
+        results = _scan_by_pairs(combine, [permute(x, front) for x in state])
+        return [permute(x, [front.index(a) for a in range(x.ndim)]) for x in results]
     if isinstance(length, int):
         for step in range((length - 1).bit_length()):
             state = doubled(1 << step, state)
@@ -103,6 +113,24 @@ def scan(
         [constant(1, torch.int64), *state],
         proceed=lambda reach, *_: reach < length,
     )[1:]
+
+
+def _scan_by_pairs(combine: Callable[..., Any], state: Sequence[Numeric]) -> list[Numeric]:
+    """Along a static first axis, in linear work: scan the pairs, then fill in between them."""
+    pairs, has_last = divmod(int(state[0].shape[0]), 2)
+    firsts, seconds = ([sliced(x, 0, start, 2 * pairs, 2) for x in state] for start in (0, 1))
+    odd = scan(combine, combine(*firsts, *seconds), 0)
+    count = pairs - 1 + has_last
+    even = combine(
+        *(narrow(x, 0, 0, count) for x in odd), *(sliced(x, 0, 2, None, 2) for x in state)
+    )
+
+    def interleaved(x: Numeric, odd: Numeric, even: Numeric) -> Numeric:
+        both = concat([unsqueeze(narrow(odd, 0, 0, count), 1), unsqueeze(even, 1)], 1)
+        middle = reshape(both, [2 * count, *x.shape[1:]])
+        return concat([narrow(x, 0, 0, 1), middle, narrow(odd, 0, count, pairs - count)], 0)
+
+    return list(map(interleaved, state, odd, even))
 
 
 def running(combine: Callable[[Numeric, Numeric], Numeric], x: Numeric, axis: int) -> Numeric:

@@ -155,7 +155,9 @@ def log_sigmoid_forward(x: Tensor) -> tuple[Tensor, Tensor]:
 
 @implements(aten.hardshrink.default, compute=RESULT)
 def hardshrink(x: Tensor, lambd: Tensor) -> Tensor:
-    return where(abs(x) <= lambd, 0.0, x)
+    if lambd.literal is None or not 0 <= lambd.literal < torch.finfo(x.dtype).max:
+        return where(abs(x) <= lambd, 0.0, x)
+    return x - op.Clip(x, -lambd, lambd) * (abs(x) <= lambd).to(x.dtype)  # Where is slow
 
 
 @implements(aten.softshrink.default, compute=WIDE)

@@ -75,7 +75,10 @@ def _running_extreme(x: Tensor, dim: int, pick: Callable[[Tensor, Tensor], Tenso
     x = x.to(wide(x.dtype))
     values = running(pick, x, dim)
     is_record = (x == values) | isnan(x) if x.is_float else x == values
-    return [values, running(maximum, is_record.to(torch.int64) * positions(x.shape, dim), dim)]
+    length = x.shape[dim]
+    kind = torch.float32 if isinstance(length, int) and length < 2**24 else torch.int64  # quicker
+    records = is_record.to(kind) * positions(x.shape, dim).to(kind)
+    return [values, running(op.Max, records, dim).to(torch.int64)]
 
 
 @implements(aten.cummax.default, compute=RESULT)

@@ -268,3 +268,11 @@ def test_extremes_for_cuda_are_exact_at_the_ends_of_the_range(dtype):
     rows = [[low] * 3, [high] * 3, [high - 2, high - 1, 3], [low + 2, low + 1, -1], [-5, 7, -6]]
     x = torch.tensor(rows, dtype=dtype)
     check(model, x, target="onnxruntime-cuda", dynamic=True, replay=[(x.T,)], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("length", [65, 130, 263])
+def test_a_long_static_scan(length):
+    def model(x):
+        return x.cummax(1), x.cummin(-2), (1 + x / 9).cumprod(1), x.logcumsumexp(1)
+
+    check(model, torch.randn(2, length, 3).round(decimals=1))

@@ -65,6 +65,8 @@ def _arithmetic(function: Any) -> None:
 def _comparison(function: Any) -> None:
     @implements(function)
     def compare(a: Scalar, b: Scalar) -> Scalar:
+        if isinstance(a, int | float) and isinstance(b, int | float):
+            return function(a, b)  # ONNX Runtime can break a nested If whose condition is constant
         if _is_integer(a) and _is_integer(b):
             outcomes = {function(sign, 0) for sign in _possible_signs(a, b)}
             if len(outcomes) == 1:

@@ -405,3 +405,8 @@ def test_other_calls_in_a_rewritten_function_mean_what_they_did(x):
     table = np.exp([0.0, 1.0, 2.0], dtype=np.float32)
     y = torch.from_numpy(np.tanh(x.numpy())) * torch.from_numpy(table) * max([], default=2)
     return y + len(list()) if x.sum() > 0 else torch.as_tensor(data=[1.0]) * y  # noqa: C408
+
+
+@equal_at(BOTH, lacks=["If"])
+def test_a_branch_on_a_constant_tensor_is_settled(x):
+    return x.cumsum(0) if torch.zeros(3)[0].item() > 1 else x.cumsum(1)

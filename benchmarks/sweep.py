@@ -138,8 +138,11 @@ class Positional(torch.nn.Module):
 
     def forward(self, *args: torch.Tensor) -> list[torch.Tensor]:
         results = self.model(**dict(zip(self.names, args)), **self.options)
-        left_out = ("past_key_values", "image_hidden_states")  # a cache; a tensor for each image
-        return tensors([x for name, x in results.items() if name not in left_out])
+        if (
+            "llava" in self.model.config.model_type
+        ):  # its other results have a tensor for each image
+            return [results.last_hidden_state]
+        return tensors([x for name, x in results.items() if name != "past_key_values"])
 
 
 def verdict(architecture: str) -> tuple[str, str]:

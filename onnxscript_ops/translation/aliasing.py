@@ -70,7 +70,7 @@ def with_aliases(
     if is_view and _name(op) in _PIECES:
         return _pieces(translator, op, args, kwargs, result, fake)
     if not is_view and translator.has_writes and _name(op) in _COPIES and not kwargs:
-        return _copy_or_view(given[0], result, fake)
+        return _copy_or_view(given[0], result, fake, _name(op).startswith("reshape"))
 
     def slot(value: Any, like: Any, seen: Any, index: int | None) -> Any:
         if isinstance(like, list | tuple):  # a list among the results, as histogramdd's edges
@@ -146,16 +146,21 @@ def _pieces(translator: Translator, op: Any, args: Any, kwargs: Any, result: Any
     return slots
 
 
-def _copy_or_view(base: Slot, value: Any, fake: Any) -> Slot:
-    """A tensor that is not contiguous in general is so if the right axes are 1."""
-    groups = symbols.axes_that_make_contiguous(base.fake)
-    if not groups:
-        return Slot(value, fake)
+def _copy_or_view(base: Slot, value: Any, fake: Any, is_reshape: bool) -> Slot:
+    """A copy is spared if the right axes are 1, or if a reshape is to the shape that there is."""
     copy, shape = Slot(value, fake), base.read().shape
+    groups = symbols.axes_that_make_contiguous(base.fake)
+    #: It is a view if both sizes of each pair are equal, in any of these lists.
+    cases = [[(shape[axis], 1) for axis in axes] for axes in groups]
+    if is_reshape and len(shape) == value.ndim:
+        pairs = list(zip(shape, value.shape))
+        cases += [pairs] * all(m == n or not g.is_static(m, n) for m, n in pairs)
+    if not cases:
+        return copy
 
     def is_view() -> g.Tensor:
-        ones = (g.constant(g.product([shape[axis] for axis in axes])) == 1 for axes in groups)
-        return functools.reduce(operator.or_, ones)
+        equal = ((g.constant(m - n) == 0 for m, n in pairs) for pairs in cases)
+        return functools.reduce(operator.or_, (functools.reduce(operator.and_, x) for x in equal))
 
     def derive() -> Any:
         return g.where(is_view(), g.reshape(base.read(), value.shape), copy.read())

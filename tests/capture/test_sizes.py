@@ -52,6 +52,14 @@ def test_contiguous_copies_only_where_it_must(x):
     return y
 
 
+@equal_at(rows(2, 3, 1, 5))
+def test_reshape_copies_only_where_it_must(x):
+    y = x * 1
+    turned = y.t().reshape(-1, 3)
+    y[0] = 2
+    return turned * 1
+
+
 @equal_at(pairs((5, 5), (1, 5), (5, 1), (2, 2)), **NO_BRANCH)
 def test_sizes_that_are_equal_in_the_example_still_broadcast(x, y):
     z = x + y

@@ -3,29 +3,47 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 import sympy
-from torch._subclasses.fake_tensor import FakeTensorMode
+import torch
+from torch._dispatch.python import no_python_dispatcher
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx import _lazy_graph_module
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.sym_node import SymNode
 from torch.utils._sympy.functions import Max, Min
 
 from onnxscript_ops.torch_adapter import symbols
+from onnxscript_ops.torch_adapter.fakes import OpOverload
 from onnxscript_ops.torch_adapter.patches import patch
 
 _ARITHMETIC = "add sub mul int_floordiv eq ne lt le gt ge sym_max sym_min and_ or_".split()
 _NESTING = "int_floordiv mod sym_max sym_min ceil floor trunc".split()
 _LONGEST_FORMULA = 7
+#: The sizes of their results do not depend on what a kernel has assumed.
+_PLAIN_VIEWS = {
+    torch.ops.aten.view.default,
+    torch.ops.aten.permute.default,
+    torch.ops.aten.transpose.int,
+    torch.ops.aten.unsqueeze.default,
+}
 
 
 @contextlib.contextmanager
 def shortcuts() -> Iterator[None]:
-    with short_formulas(), remembered_arithmetic(), no_memory_formats(), uncached_symbolic_views():
+    with (
+        short_formulas(),
+        remembered_arithmetic(),
+        no_memory_formats(),
+        fewer_cache_entries(),
+        remembered_views(),
+        code_on_demand(),
+    ):
         yield
 
 
@@ -64,9 +82,9 @@ def remembered_arithmetic() -> Iterator[None]:
             if not isinstance(b, SymNode) or proxy_tensor.get_proxy_mode():  # it is to be recorded
                 return method(a, b)
             key = (a.expr, b.expr, a.hint, b.hint, a.pytype, b.pytype, id(a.shape_env))
-            if key not in answers:
-                answers[key] = method(a, b)
-            return copy.copy(answers[key])  # a tracer tells nodes apart by identity
+            if (answer := answers.get(key)) is None:
+                answer = answers[key] = method(a, b)
+            return _twin(answer)
 
         return remembering
 
@@ -74,21 +92,85 @@ def remembered_arithmetic() -> Iterator[None]:
         yield
 
 
-@patch("A node's `tensor_meta` need not name a memory format.", only_saves_time=True)
+@patch("Neither `tensor_meta` nor a key of the cache needs a memory format.", only_saves_time=True)
 def no_memory_formats() -> Iterator[None]:
     brief = functools.partial(proxy_tensor._extract_tensor_metadata, include_contiguity=False)
-    with mock.patch.object(proxy_tensor, "_extract_tensor_metadata", brief):
+    with (
+        mock.patch.object(proxy_tensor, "_extract_tensor_metadata", brief),
+        mock.patch.object(fake_tensor, "suggest_memory_format", lambda x: torch.contiguous_format),
+    ):
         yield
 
 
-@patch("A view with dynamic sizes is sooner made than taken from the cache.", only_saves_time=True)
-def uncached_symbolic_views() -> Iterator[None]:
-    cached = FakeTensorMode._cached_dispatch_impl
+@patch(
+    "Dynamic views and the steps of a kernel are sooner run than cached.", only_saves_time=True
+)
+def fewer_cache_entries() -> Iterator[None]:
+    cached, is_in_kernel = FakeTensorMode._cached_dispatch_impl, False
 
     def dispatch(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if getattr(op, "is_view", False) and getattr(args[0], "_has_symbolic_sizes_strides", False):
+        nonlocal is_in_kernel
+        if is_in_kernel or (getattr(op, "is_view", False) and _is_dynamic(args[0])):
             return mode._dispatch_impl(op, types, args, kwargs)
-        return cached(mode, op, types, args, kwargs)
+        is_in_kernel = isinstance(op, OpOverload)  # the body of a branch is a program, not a kernel
+        try:
+            return cached(mode, op, types, args, kwargs)
+        finally:
+            is_in_kernel = False
 
     with mock.patch.object(FakeTensorMode, "_cached_dispatch_impl", dispatch):
+        yield
+
+
+@patch("Every layer splits and joins its heads in the same way.", only_saves_time=True)
+def remembered_views() -> Iterator[None]:
+    run, in_kernel = FakeTensorMode._dispatch_impl, fake_tensor.in_kernel_invocation_manager
+    layouts: dict[Any, Any] = {}
+
+    def dispatch(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if op not in _PLAIN_VIEWS or kwargs or not _is_dynamic(x := args[0]):
+            return run(mode, op, types, args, kwargs)
+        key = op, mode, _formulas((_layout(x), args[1:]))
+        if key not in layouts:
+            view = run(mode, op, types, args, kwargs)
+            layouts[key] = _layout(view)
+            return view
+        with no_python_dispatcher(), in_kernel(mode):
+            view = torch.ops.aten.as_strided.default(x, *map(_twins, layouts[key]))
+        return FakeTensor(mode, view, x.device)
+
+    with mock.patch.object(FakeTensorMode, "_dispatch_impl", dispatch):
+        yield
+
+
+def _is_dynamic(x: Any) -> bool:
+    return type(x) is FakeTensor and x._has_symbolic_sizes_strides and x.layout == torch.strided
+
+
+def _layout(x: torch.Tensor) -> tuple[Any, ...]:
+    return tuple(x.shape), x.stride(), x.storage_offset()
+
+
+def _formulas(sizes: Any) -> Any:
+    if isinstance(sizes, list | tuple):
+        return tuple(map(_formulas, sizes))
+    return sizes.node.expr if isinstance(sizes, torch.SymInt) else sizes
+
+
+def _twins(sizes: Any) -> Any:
+    if isinstance(sizes, tuple):
+        return tuple(map(_twins, sizes))
+    return torch.SymInt(_twin(sizes.node)) if isinstance(sizes, torch.SymInt) else sizes
+
+
+def _twin(node: SymNode) -> SymNode:
+    """A tracer tells nodes apart by identity. `copy.copy` is slower."""
+    twin = object.__new__(SymNode)
+    vars(twin).update(vars(node))
+    return twin
+
+
+@patch("After each pass PyTorch writes the graph as Python, for nobody.", only_saves_time=True)
+def code_on_demand() -> Iterator[None]:
+    with _lazy_graph_module._use_lazy_graph_module(True):
         yield

@@ -198,7 +198,9 @@ SAVING_WORK = {
     "short_formulas": same_padding,
     "remembered_arithmetic": layers,
     "no_memory_formats": layers,
-    "uncached_symbolic_views": layers,
+    "fewer_cache_entries": layers,
+    "remembered_views": layers,
+    "code_on_demand": layers,
 }
 
 

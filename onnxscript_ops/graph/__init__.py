@@ -15,6 +15,7 @@ from onnxscript_ops.graph.composites import composite
 from onnxscript_ops.graph.context import assumes_finite, opset
 from onnxscript_ops.graph.control import cond, loop
 from onnxscript_ops.graph.dtypes import FLOATS, HALVES, INTEGERS, extremes, wide
+from onnxscript_ops.graph.inference import broadcast_shape
 from onnxscript_ops.graph.operators import op
 from onnxscript_ops.graph.reductions import (
     Axes,
@@ -31,7 +32,6 @@ from onnxscript_ops.graph.shapes import (
     axes_of,
     axis_of,
     broadcast,
-    broadcast_shape,
     concat,
     expand,
     flatten,

@@ -6,6 +6,7 @@ scatter out of range whose result flows on as data.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -51,16 +52,19 @@ def check(condition: Tensor | bool, text: str, cause: str = ASSUMED) -> None:
 
 def require_equal(size: Dim, value: int) -> None:
     """Have the graph stop unless a size has the value that a translation relies on."""
-    if isinstance(size, Size) and not current().memo.get(text := f"{formula(size)} == {value}"):
-        check(size.tensor() == value, text)
-        current().memo[text] = True
+    if isinstance(size, Size):
+        _check_once(lambda: size.tensor() == value, f"{formula(size)} == {value}")
 
 
 def require_unequal(size: Dim, value: int) -> None:
     if isinstance(size, Size) and not non_negative(size - value - 1):
-        if not current().memo.get(text := f"{formula(size)} != {value}"):
-            check(size.tensor() != value, text)
-            current().memo[text] = True
+        _check_once(lambda: size.tensor() != value, f"{formula(size)} != {value}")
+
+
+def _check_once(condition: Callable[[], Tensor], text: str) -> None:
+    if not current().memo.get(text):
+        check(condition(), text)
+        current().memo[text] = True
 
 
 def behind_checks(x: Any) -> Any:

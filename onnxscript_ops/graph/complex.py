@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
@@ -49,6 +49,10 @@ class Complex:
         if pairs is not None:
             return pairs
         return current().emit("Concat", self.real[..., None], self.imag[..., None], axis=self.ndim)
+
+    def refine(self, sizes: Sequence[Dim | None]) -> None:
+        self.real.refine(sizes)
+        self.imag.refine(sizes)
 
     @property
     def dtype(self) -> torch.dtype:

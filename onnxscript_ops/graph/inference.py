@@ -34,7 +34,8 @@ _LIKE_FIRST_INPUT = frozenset(
 )
 
 
-def broadcast_shapes(*shapes: Sequence[Dim]) -> list[Dim]:
+def broadcast_shape(*shapes: Sequence[Dim]) -> list[Dim]:
+    """The common shape. Of two dynamic sizes, either may turn out to be the 1."""
     result: list[Dim] = []
     for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
         distinct = {size for size in sizes if size != 1} or {1}
@@ -47,7 +48,7 @@ def broadcast_shapes(*shapes: Sequence[Dim]) -> list[Dim]:
 
 def _matmul(a: Tensor, b: Tensor) -> Shape:
     columns = b.shape[-1:] if b.ndim > 1 else ()
-    return [*broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *columns]
+    return [*broadcast_shape(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *columns]
 
 
 def _gather(x: Tensor, index: Tensor, axis: int = 0) -> Shape:
@@ -65,7 +66,7 @@ def _concat(*parts: Tensor, axis: int) -> Shape:
 
 
 def _expand(x: Tensor, shape: Tensor) -> Shape | None:
-    return None if shape.entries is None else broadcast_shapes(x.shape, shape.entries)
+    return None if shape.entries is None else broadcast_shape(x.shape, shape.entries)
 
 
 def _reshape(x: Tensor, shape: Tensor, allowzero: int = 0) -> Shape | None:
@@ -111,7 +112,7 @@ def _dtype_by_rule(request: Request, known: Signature) -> torch.dtype | None:
 def _shape_by_rule(request: Request) -> Shape | None:
     given = [x for x in request.inputs if x is not None]
     if request.op_type in BROADCASTING:
-        return given[0].shape if len(given) == 1 else broadcast_shapes(*(x.shape for x in given))
+        return given[0].shape if len(given) == 1 else broadcast_shape(*(x.shape for x in given))
     if request.op_type in _LIKE_FIRST_INPUT:
         return given[0].shape
     rule = _RULES.get(request.op_type)

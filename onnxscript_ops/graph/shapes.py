@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from onnxscript_ops.graph.complex import Complex, Numeric, partwise
-from onnxscript_ops.graph.inference import broadcast_shapes
+from onnxscript_ops.graph.inference import broadcast_shape
 from onnxscript_ops.graph.operators import op
 from onnxscript_ops.graph.size import Dim, Size, is_static
 
@@ -129,11 +129,6 @@ def expand(x: Numeric, shape: Sequence[Dim]) -> Numeric:
 def broadcast(*tensors: Numeric) -> list[Numeric]:
     shape = broadcast_shape(*(x.shape for x in tensors))
     return [expand(x, shape) for x in tensors]
-
-
-def broadcast_shape(*shapes: Sequence[Dim]) -> list[Dim]:
-    """The common shape. Of two dynamic sizes, either may turn out to be the 1."""
-    return broadcast_shapes(*shapes)
 
 
 def concat(parts: Sequence[Numeric], axis: int) -> Numeric:

@@ -42,12 +42,18 @@ def sliced(
     return _slice(x, axis, start, stop, step, length)
 
 
+def from_start(position: Dim, size: Dim) -> Dim:
+    """A negative position counts from the end."""
+    if non_negative(position):
+        return position
+    return position + size * size_min(size_max(-position, 0), 1)
+
+
 def _clamped(position: Dim, size: Dim) -> Dim:
     if non_negative(position):
         return size_min(position, size)
-    is_negative = size_min(size_max(-position, 0), 1)
     return (
-        size_max(size_min(position + size * is_negative, size), 0)
+        size_max(size_min(from_start(position, size), size), 0)
         if isinstance(position, Size)
         else size_max(size + position, 0)
     )

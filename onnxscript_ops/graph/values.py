@@ -10,7 +10,7 @@ import torch
 from onnxscript_ops.graph.builder import natural_dtype
 from onnxscript_ops.graph.complex import Complex, Numeric, convert
 from onnxscript_ops.graph.context import current
-from onnxscript_ops.graph.inference import broadcast_shapes
+from onnxscript_ops.graph.inference import broadcast_shape
 from onnxscript_ops.graph.operators import op
 from onnxscript_ops.graph.shapes import expand, reshape
 from onnxscript_ops.graph.size import Dim, Read, Size, of
@@ -74,7 +74,7 @@ def where(condition: Tensor | bool, a: Any, b: Any) -> Numeric:
     if condition.literal is not None:
         _, a, b = current().request("Where", condition, a, b).inputs
         chosen = a if condition.literal else b
-        if list(chosen.shape) == broadcast_shapes(a.shape, b.shape):
+        if list(chosen.shape) == broadcast_shape(a.shape, b.shape):
             return chosen
     return op.Where(condition, a, b)
 

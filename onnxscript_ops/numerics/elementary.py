@@ -15,6 +15,7 @@ import torch
 from onnxscript_ops.graph import (
     Complex,
     Tensor,
+    broadcast_shape,
     composite,
     constant,
     isinf,
@@ -23,7 +24,6 @@ from onnxscript_ops.graph import (
     where,
 )
 from onnxscript_ops.graph.context import current
-from onnxscript_ops.graph.inference import broadcast_shapes
 from onnxscript_ops.numerics.facts import may_hold_nan
 
 _SAME_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -45,7 +45,7 @@ def minimum(a: Tensor, b: Any) -> Tensor:
 
 def of_broadcast_shape(*inputs: Tensor, **settings: Any) -> Any:
     """The kind of an elementwise composite's result, whose dtype is that of the last input."""
-    return [(inputs[-1].dtype, broadcast_shapes(*(x.shape for x in inputs)))]
+    return [(inputs[-1].dtype, broadcast_shape(*(x.shape for x in inputs)))]
 
 
 @composite("PassingNaNOn", of_broadcast_shape)

@@ -24,8 +24,7 @@ def _cropped(x: Numeric, pad: list[Dim]) -> Numeric:
 def constant_pad(x: Numeric, pad: list[Dim], value: Scalar) -> Numeric:
     y = g.pad(_cropped(x, pad), _widths(pad, 1), g.convert(value, x.dtype))
     added = [0] * (x.ndim - len(pad) // 2) + [a + b for a, b in zip(pad[-2::-2], pad[::-2])]
-    for part in (y.real, y.imag) if isinstance(y, g.Complex) else (y,):
-        part.refine([size + more for size, more in zip(x.shape, added)])  # whatever their signs
+    y.refine([size + more for size, more in zip(x.shape, added)])  # whatever their signs
     return y
 
 

@@ -8,6 +8,7 @@ import torch
 
 from onnxscript_ops import graph as g
 from onnxscript_ops.graph import Dim, Numeric, Tensor, op, replaced, size_max, size_min
+from onnxscript_ops.graph.slicing import from_start
 from onnxscript_ops.numerics.gathering import FEW, is_below
 from onnxscript_ops.numerics.scattering import scatter_slices
 from onnxscript_ops.numerics.windows import frames
@@ -21,9 +22,7 @@ def slice_(x: Numeric, dim: int, start: Dim | None, end: Dim | None, step: Dim) 
 
 @implements(aten.narrow.default, aten.narrow_copy.default, complex=NATIVE)
 def narrow(x: Numeric, dim: int, start: Dim, length: Dim) -> Numeric:
-    if not g.non_negative(start):
-        start = start + x.shape[dim] * size_min(size_max(-start, 0), 1)
-    return g.narrow(x, dim, start, length)
+    return g.narrow(x, dim, from_start(start, x.shape[dim]), length)
 
 
 @implements(aten.narrow.Tensor, complex=NATIVE)

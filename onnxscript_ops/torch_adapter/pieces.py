@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from onnxscript_ops.torch_adapter.fakes import pytree
+from onnxscript_ops.torch_adapter import trees
 from onnxscript_ops.torch_adapter.patches import patch
 from onnxscript_ops.torch_adapter.redirection import rerouted
 
@@ -50,13 +50,7 @@ class Pieces(tuple[torch.Tensor, ...]):
         return self.at(position)
 
 
-pytree.register_pytree_node(
-    Pieces,
-    lambda pieces: (list(pieces), None),
-    lambda items, context: tuple(items),
-    serialized_type_name="onnxscript_ops.Pieces",
-    flatten_with_keys_fn=lambda x: ([(pytree.SequenceKey(i), y) for i, y in enumerate(x)], None),
-)
+trees.register_sequence(Pieces, tuple)
 
 
 @patch("Only a kernel decides how many tensors `split`, `chunk` and `unbind` give to Python.")

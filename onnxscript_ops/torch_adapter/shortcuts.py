@@ -102,9 +102,7 @@ def no_memory_formats() -> Iterator[None]:
         yield
 
 
-@patch(
-    "Dynamic views and the steps of a kernel are sooner run than cached.", only_saves_time=True
-)
+@patch("Dynamic views and the steps of a kernel are sooner run than cached.", only_saves_time=True)
 def fewer_cache_entries() -> Iterator[None]:
     cached, is_in_kernel = FakeTensorMode._cached_dispatch_impl, False
 

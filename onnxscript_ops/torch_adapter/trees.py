@@ -58,12 +58,20 @@ def is_builtin(tree: Any) -> bool:
     return pytree._get_node_type(tree) in pytree.BUILTIN_TYPES
 
 
-def register(kind: type, flatten: Any, unflatten: Any) -> None:
+def register(kind: type, flatten: Any, unflatten: Any, name: str | None = None) -> None:
     def with_keys(x: Any) -> Any:
         items, context = flatten(x)
         return [(pytree.SequenceKey(index), item) for index, item in enumerate(items)], context
 
-    pytree._private_register_pytree_node(kind, flatten, unflatten, flatten_with_keys_fn=with_keys)
+    pytree._private_register_pytree_node(
+        kind, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=with_keys
+    )
+
+
+def register_sequence(kind: type, plain: type) -> None:
+    """A container that is walked as its items, and is put together again as a `plain` one."""
+    name = f"onnxscript_ops.{kind.__name__}"
+    register(kind, lambda x: (list(x), None), lambda items, context: plain(items), name)
 
 
 def flattener(kind: type) -> Any:

@@ -62,12 +62,10 @@ def _conform_tensor(value: Any, fake: torch.Tensor, cast: bool) -> Any:
         raise Refusal(
             "", f"its translation gives {value.dtype}, not {fake.dtype}", MEND_THE_TRANSLATION
         )
-    parts = (value.real, value.imag) if isinstance(value, Complex) else (value,)
+    real = value.real if isinstance(value, Complex) else value
     try:
-        parts[0].refine(_to_take_on(parts[0], fake))
-        shape = [_learn(*sizes) for sizes in zip(fake.shape, parts[0].shape)]
-        for part in parts:
-            part.refine(shape)
+        real.refine(_to_take_on(real, fake))
+        value.refine([_learn(*sizes) for sizes in zip(fake.shape, real.shape)])
     except ValueError:
         reason = f"its translation gives {value!r}, not the shape {list(fake.shape)}"
         raise Refusal("", reason, MEND_THE_TRANSLATION) from None

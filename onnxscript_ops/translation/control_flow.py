@@ -74,8 +74,7 @@ class _Effects:
 
 
 def _shaped_like(value: Any, like: Any) -> Any:
-    for part in (value.real, value.imag) if isinstance(value, g.Complex) else (value,):
-        part.refine(like.shape)
+    value.refine(like.shape)
     return value
 
 

@@ -10,7 +10,7 @@ import torch
 
 from onnxscript_ops.capture.control_flow.conversion import current
 from onnxscript_ops.capture.heap import UNDEFINED
-from onnxscript_ops.torch_adapter import SYMBOLS, pytree, regions, symbols
+from onnxscript_ops.torch_adapter import SYMBOLS, regions, symbols, trees
 from onnxscript_ops.torch_adapter.pieces import Pieces
 from onnxscript_ops.torch_adapter.recording import Unconvertible
 
@@ -216,13 +216,7 @@ class DynamicList(list[Any]):
 
 
 # Or else code that walks a result would take it for a leaf, and pass its tensors over.
-pytree.register_pytree_node(
-    DynamicList,
-    lambda items: (list(items), None),
-    lambda items, context: list(items),
-    serialized_type_name="onnxscript_ops.DynamicList",
-    flatten_with_keys_fn=lambda x: ([(pytree.SequenceKey(i), y) for i, y in enumerate(x)], None),
-)
+trees.register_sequence(DynamicList, list)
 
 
 def rows_of(site: Any, tensor: torch.Tensor, as_numbers: bool = False) -> DynamicList:

@@ -28,7 +28,7 @@ def trunc(x: Tensor) -> Tensor:
 
 @implements(aten.frac.default, compute=WIDE)
 def frac(x: Tensor) -> Tensor:
-    return x - op.Sign(x) * op.Floor(abs(x))
+    return x - elementary.trunc(x)
 
 
 @implements(aten.round.default, aten.round.decimals, aten.special_round.default, compute=WIDE)

@@ -10,6 +10,10 @@ from onnxscript_ops.numerics.elementary import minus_one_if
 
 
 def truncating_divide(a: Tensor, b: Tensor) -> Tensor:
+    if b.value is not None and (abs(b.value) > 1).all():
+        # OpenVINO divides a sum by a constant in floats, and rounds. So leave it no remainder.
+        modulus = abs(b) * minus_one_if(a < 0, a.dtype) if a.dtype.is_signed else b
+        return (a - a % modulus) / b
     if not a.dtype.is_signed or b.literal not in (None, -1):
         return a / b
     # The processor traps on the most negative integer over -1, so both sides are negated there.
@@ -22,11 +26,12 @@ def truncating_remainder(a: Tensor, b: Tensor) -> Tensor:
 
 
 def flooring_divide(a: Tensor, b: Tensor) -> Tensor:
-    quotient = truncating_divide(a, b)
     if not a.dtype.is_signed:
-        return quotient
+        return truncating_divide(a, b)
     if b.literal is not None and b.literal > 0:
+        quotient = a / b
         return quotient - (a < quotient * b).to(a.dtype)
+    quotient = truncating_divide(a, b)
     return quotient - ((quotient * b != a) & ((a < 0) ^ (b < 0))).to(a.dtype)
 
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from onnxscript_ops.graph import (
     Tensor,
+    constant,
     expand,
     full,
     product,
@@ -16,6 +17,7 @@ from onnxscript_ops.graph import (
     wide,
 )
 from onnxscript_ops.numerics import sliding
+from onnxscript_ops.numerics.integers import truncating_divide
 from onnxscript_ops.numerics.pooling import places_of_maxima, pool, window_maxima
 from onnxscript_ops.numerics.sliding import Window, per_axis
 from onnxscript_ops.registry import RESULT, aten, implements
@@ -94,7 +96,7 @@ def avg_pool(
     windows = _windows(x, rank, kernel_size, stride, padding, [1], ceil_mode)
     if not x.is_float:
         divisors = divisor_override or _divisors(x, windows, count_include_pad)
-        return sliding.window_sums(x, windows) / divisors
+        return truncating_divide(sliding.window_sums(x, windows), constant(divisors, x.dtype))
     if divisor_override:
         means = pool("AveragePool", x.to(wide(x.dtype)), windows, count_include_pad=1)
         return means * (product([window.size for window in windows]) / divisor_override)

@@ -31,6 +31,7 @@ from onnxscript_ops.graph import (
 )
 from onnxscript_ops.numerics.accumulation import count_over, reduced_shape
 from onnxscript_ops.numerics.contraction import diagonal
+from onnxscript_ops.numerics.elementary import maximum, minimum
 from onnxscript_ops.ops.arithmetic import times
 from onnxscript_ops.ops.scan import accumulating
 from onnxscript_ops.registry import NATIVE, RESULT, AsIs, aten, call, implements
@@ -149,4 +150,4 @@ def corrcoef(x: Numeric) -> Numeric:
     covariance = _covariance(x, 1, None, None)
     deviation = op.Sqrt(diagonal(real_part(covariance)))
     correlation = covariance / unsqueeze(deviation, 1) / deviation
-    return _squeezed(partwise(op.Clip)(correlation, -1, 1))
+    return _squeezed(partwise(lambda r: minimum(maximum(r, -1), 1))(correlation))

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 
 from onnxscript_ops.errors import ExportError
-from onnxscript_ops.lowering import Pass, Target, optimization, tensorrt
+from onnxscript_ops.lowering import Pass, Target, openvino, optimization, tensorrt
 from onnxscript_ops.lowering.batch_norm import fold_batch_norms
 from onnxscript_ops.lowering.constants import fold_constants
 from onnxscript_ops.lowering.contrib import attend_in_place, use_block_kernels
@@ -120,6 +120,7 @@ TARGETS: dict[str, Callable[[str], Target]] = {
         OPENVINO_PASSES,
         Kernels("onnxruntime-1.20"),
         faults("onnxruntime", "onnxruntime-1.20", name),
+        openvino.restriction,
     ),
     "tensorrt": lambda name: Target(
         name, 20, TENSORRT_PASSES, Kernels(name), restriction=tensorrt.restriction

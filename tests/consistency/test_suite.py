@@ -121,6 +121,13 @@ def test_a_row_explains_its_own_failure_and_no_other(local, plant):
     assert found.stale
 
 
+def test_a_failure_of_calls_together_is_explained_only_by_its_message():
+    failure = Outcome("load", f"{known.ONLY_TOGETHER}: a value is lost")
+    row = xfail(NEG, failure="load", reason="planted")
+    assert not row.explains(trial(), failure)
+    assert dataclasses.replace(row, message="value is lost").explains(trial(), failure)
+
+
 def test_the_default_runtime_is_tested_at_the_newest_opset_of_its_target(local):
     assert local.newest_opset == targets.find(local.target).newest_opset
 

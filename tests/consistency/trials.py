@@ -16,6 +16,7 @@ from onnxscript_ops.exporter import evaluation
 from tests.consistency import resizing
 from tests.consistency.calls import Call
 from tests.consistency.judging import difference
+from tests.consistency.known import ONLY_TOGETHER
 
 _KINDS = {ExportError: "refused", runtimes.LoadError: "load", runtimes.RunError: "run"}
 _LOWEST_OPSET = re.compile(r"opset_version=(\d+) or higher")
@@ -89,7 +90,7 @@ class Runner:
             together.message
         )
         if together.failed and not is_explained:
-            alone[0] = Outcome("error", f"only when exported with others: {together.message}")
+            alone[0] = Outcome(together.kind, f"{ONLY_TOGETHER}: {together.message}")
         return alone
 
     def run_one(self, trial):

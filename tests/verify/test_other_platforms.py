@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import onnxscript_ops
 from onnxscript_ops import runtimes
@@ -118,6 +119,24 @@ def test_openvino_itself_takes_each_type_and_an_unused_input(native_openvino, na
     x = torch.arange(3).to(getattr(torch, name))
     (y,) = native_openvino.load(model).run({"u": torch.ones(()), "x": x})
     torch.testing.assert_close(y, x.repeat(2), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("model", "target"),
+    [
+        (lambda x: torch.div(x.long().sum(-1) - 1, 2, rounding_mode="trunc"), "onnxruntime"),
+        (lambda x: x.long().sum(-1) // -3, "onnxruntime"),
+        (lambda x: F.avg_pool2d(x.long(), 2), "onnxruntime"),
+        (lambda x: F.interpolate(x, (3, 5), mode="bilinear", antialias=True), "openvino"),
+        (lambda x: F.grid_sample(x[None], x[None, ..., :3] / 9, align_corners=True), "openvino"),
+        (lambda x: torch.corrcoef(x[0, 0, :2] * 0), "openvino"),
+    ],
+)
+def test_what_openvino_itself_would_get_wrong(native_openvino, model, target):
+    x = 9 * torch.randn(1, 2, 8, 12, generator=torch.Generator().manual_seed(0))
+    program = onnxscript_ops.export(model, (x,), input_names=["x"], target=target)
+    (y,) = native_openvino.load(program.model_proto).run({"x": x})
+    torch.testing.assert_close(y, model(x), rtol=1e-4, atol=1e-4, equal_nan=True)
 
 
 def test_openvino_itself_is_right_again_after_an_error(native_openvino):

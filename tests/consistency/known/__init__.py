@@ -28,6 +28,8 @@ aten, prims = torch.ops.aten, torch.ops.prims
 MODES = ("eager", "static", "dynamic")
 #: Other values or shapes; a refusal to translate; the runtime's refusal to load; its error.
 FAILURES = ("wrong", "refused", "load", "run")
+#: Calls fail in one graph, and none alone. Only a row with a `message` can explain that.
+ONLY_TOGETHER = "only when exported with others"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +91,8 @@ class Row:
         )
 
     def explains(self, trial, failure):
+        if failure.message.startswith(ONLY_TOGETHER) and not self.message:
+            return False
         same = failure.kind == self.failure and re.search(self.message, failure.message)
         return bool(same) and self.matches(trial)
 

@@ -2,7 +2,8 @@
 
 import torch
 
-from tests.consistency.known import On, aten, xfail
+from tests.consistency.known import On, aten, skip, xfail
+from tests.consistency.known.openvino import faults_of_openvino, has_an_empty_tensor
 
 OPENVINO = On(runtime="openvino")
 DOUBLES = (torch.float64, torch.complex128)
@@ -13,12 +14,8 @@ def has_doubles(call):
     return any(getattr(x, "dtype", None) in DOUBLES for x in values)
 
 
-def has_an_empty_tensor(call):
-    values = (*call.tensors, *call.expected.results)
-    return any(isinstance(x, torch.Tensor) and x.numel() == 0 for x in values)
-
-
 ROWS = [
+    *faults_of_openvino(OPENVINO),
     xfail(
         aten.log.default,
         everywhere=True,
@@ -27,6 +24,25 @@ ROWS = [
         failure="wrong",
         message="differ, first",
         reason="It computes float64 in float32",
+    ),
+    xfail(
+        aten.linalg_eig.default,
+        aten.special_zeta.self_scalar,
+        aten.pdist.default,
+        on=OPENVINO,
+        modes=["dynamic"],
+        failure="wrong",
+        message="differ, first",
+        reason="It computes the graph's float64 steps in float32",
+    ),
+    xfail(
+        aten.fft_fft.default,
+        everywhere=True,
+        on=OPENVINO,
+        modes=["dynamic"],
+        failure="load",
+        message="FFT op input element type must be",
+        reason="It has no DFT in float64, which a transform of dynamic length takes",
     ),
     xfail(
         aten.special_expit.default,
@@ -55,20 +71,67 @@ ROWS = [
         reason="It cannot convert RandomUniformLike with a dtype other than float32",
     ),
     xfail(
-        aten.bitwise_xor.Tensor,
-        aten.__xor__.Tensor,
+        aten.special_zeta.default,
+        aten.special_zeta.other_scalar,
         on=OPENVINO,
-        dtypes=[torch.int64],
-        opsets=range(11, 18),
         failure="wrong",
-        reason="It miscomputes the arithmetic that replaces BitwiseXor",
+        message=r"first 3\.40282\d+e\+38, expected inf",
+        reason="It makes an infinite float64 constant finite",
     ),
     xfail(
-        aten.msort.default,
+        aten.var.dim,
+        aten.std_mean.dim,
         on=OPENVINO,
-        dtypes=[torch.bool],
+        dtypes=[torch.complex64],
+        failure="wrong",
+        message=r"first 0\.0,",
+        reason="It leaves zeros in a sum of squares over a middle axis",
+    ),
+    xfail(
+        aten.polygamma.default,
+        aten.special_polygamma.default,
+        on=OPENVINO,
         failure="load",
-        message="Default output not supported",
-        reason="Its optimizer fails on a TopK between two casts",
+        message="not enough registers",
+        reason="It fuses a long formula into one kernel, and cannot compile that",
+    ),
+    xfail(
+        aten._grouped_mm.default,
+        on=OPENVINO,
+        failure="load",
+        message="Accessing out-of-range dimension",
+        reason="It cannot convert this Loop",
+    ),
+    skip(
+        aten.take.default,
+        aten.pdist.default,
+        aten._pdist_forward.default,
+        on=OPENVINO,
+        when=has_an_empty_tensor,
+        reason="It divides by zero, and crashes",
+    ),
+    skip(
+        aten.__rshift__.Tensor,
+        on=OPENVINO,
+        dtypes=[torch.int8],
+        reason="It divides by zero, and crashes",
+    ),
+    skip(
+        aten.special_chebyshev_polynomial_v.x_scalar,
+        aten.special_chebyshev_polynomial_w.x_scalar,
+        aten.special_shifted_chebyshev_polynomial_t.x_scalar,
+        aten.special_shifted_chebyshev_polynomial_u.x_scalar,
+        aten.special_shifted_chebyshev_polynomial_v.x_scalar,
+        aten.special_shifted_chebyshev_polynomial_w.x_scalar,
+        on=OPENVINO,
+        dtypes=[torch.float64],
+        reason="It hangs",
+    ),
+    skip(
+        aten.upsample_bicubic2d.default,
+        on=OPENVINO,
+        dtypes=[torch.float64, torch.uint8],
+        opsets=[11],
+        reason="It hangs",
     ),
 ]

@@ -26,6 +26,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.functions import Min, Mod, PythonMod
 
 from onnxscript_ops.torch_adapter import symbols
+from onnxscript_ops.torch_adapter.fakes import pytree
 from onnxscript_ops.torch_adapter.frames import deciding_frame, is_in_assert
 from onnxscript_ops.torch_adapter.patches import patch
 
@@ -208,7 +209,7 @@ class Ledger:
             self._learn(env, formula)
         return True
 
-    def run_kernel(self, kernel: Callable[[], Any]) -> Any:
+    def run_kernel(self, kernel: Callable[[], Any], operands: Any) -> Any:
         """If it fails for sizes in general, it is told the example's: say, a 1 that broadcasts."""
         outside, self._in_kernel = (self._kept, self._in_kernel), True
         try:
@@ -218,6 +219,8 @@ class Ledger:
                     with _oblivious(not self._kept):
                         return kernel()
                 except Exception:
+                    if not self._doubted:
+                        self._doubt_sizes_of(operands)
                     if self.sizes is None or tries == _MOST_TRIES:
                         raise
                     asked = sympy.Tuple(*(self._unmet or self._doubted))
@@ -229,6 +232,14 @@ class Ledger:
                     self._kept |= involved
         finally:
             self._kept, self._in_kernel = outside
+
+    def _doubt_sizes_of(self, operands: Any) -> None:
+        """A kernel can fail without a question, since sympy knows that a size is not 0."""
+        for x in pytree.tree_leaves(operands):
+            for size in x.shape if isinstance(x, torch.Tensor) else ():
+                if isinstance(size, torch.SymInt):
+                    self.sizes_in(size.node.shape_env)
+                    self._doubted |= size.node.expr.free_symbols
 
 
 def _asks_for_one(formula: Any) -> bool:

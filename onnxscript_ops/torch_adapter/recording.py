@@ -122,7 +122,7 @@ class Recording:
 
         keeps_nodes = self.open and torch.Tag.inplace_view not in op.tags
         with _same_nodes() if keeps_nodes else contextlib.nullcontext():
-            result = self.ledger.run_kernel(kernel)
+            result = self.ledger.run_kernel(kernel, args)
         if self.ledger.guesses != before:
             self._guessing.add(op)  # PyTorch's cache will answer later calls without asking
         if op in self._guessing:

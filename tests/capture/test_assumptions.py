@@ -130,3 +130,7 @@ def test_a_program_with_branches_and_loops_can_be_dumped_and_verified(tmp_path):
     assert verify(program, (x,), model=model).ok
     loaded = torch.export.load(tmp_path / "onnx_export.pt2").module()
     torch.testing.assert_close(loaded(x), model(x))
+
+
+def test_a_dynamic_size_of_1_broadcasts_against_an_empty_axis():
+    support.check(lambda x: x + torch.ones(0, 3), torch.ones(1, 3), dynamic=[{0: Dim.DYNAMIC}])

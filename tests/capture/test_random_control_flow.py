@@ -106,7 +106,7 @@ def outcome(model, sizes, seed):
     args = [torch.randint(-3, 4, (n, 3), generator=generator).float() for n in sizes]
     try:
         return args, list(model(*support.cloned(args)))
-    except (AssertionError, IndexError, RuntimeError):
+    except (AssertionError, IndexError, RuntimeError, TypeError):  # the last: int(complex)
         return args, None
 
 

@@ -60,6 +60,15 @@ def faults_of_openvino(on):
             reason="Its optimizer fails on some uses of TopK, as between two casts",
         ),
         xfail(
+            aten.cosine_similarity.default,
+            everywhere=True,
+            on=on,
+            modes=["dynamic"],
+            failure="run",
+            message="Concat node .* Argument shapes are inconsistent",
+            reason="It gives some broadcasts between dynamic shapes the wrong shape",
+        ),
+        xfail(
             aten.scatter_add.default,
             everywhere=True,
             on=on,
@@ -152,6 +161,15 @@ ROWS = [
         failure="run",
         message="ScatterElementsUpdate",
         reason="The provider finds an index out of range, where the CPU provider does not",
+    ),
+    xfail(
+        aten.special_hermite_polynomial_he.default,
+        everywhere=True,
+        on=PROVIDER,
+        when=has_an_empty_tensor,
+        failure="load",
+        message="ConvertBroadcast3",
+        reason="Its optimizer fails on an Expand of an empty tensor",
     ),
     xfail(
         aten.native_layer_norm.default,

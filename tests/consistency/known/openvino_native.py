@@ -63,6 +63,15 @@ ROWS = [
         reason="It takes an empty constant for a scalar, and then refuses what reads it",
     ),
     xfail(
+        aten.pow.Tensor_Tensor,
+        everywhere=True,
+        on=OPENVINO,
+        when=has_an_empty_tensor,
+        failure="load",
+        message="ConvertBroadcast3",
+        reason="Its optimizer fails on an Expand of an empty tensor",
+    ),
+    xfail(
         aten.cauchy_.default,
         everywhere=True,
         on=OPENVINO,
@@ -94,6 +103,15 @@ ROWS = [
         failure="load",
         message="not enough registers",
         reason="It fuses a long formula into one kernel, and cannot compile that",
+    ),
+    xfail(
+        aten.scatter_add.default,
+        everywhere=True,
+        on=OPENVINO,
+        opsets=range(11, 16),
+        failure="run",
+        message="must have equal or intersecting dimensions",
+        reason="GatherElements takes no index that is smaller than the data on another axis",
     ),
     xfail(
         aten._grouped_mm.default,

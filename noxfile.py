@@ -207,14 +207,13 @@ def runtime_package(session: nox.Session, *requirements: str) -> Path:
     return prepared(session.name, " ".join(requirements), install)
 
 
-def on_runtime(session: nox.Session, runtime: str, target: str, share: str, **env: str) -> None:
-    """The suite on another runtime: by default, the share that its known failures come from."""
+def on_runtime(session: nox.Session, runtime: str, target: str, **env: str) -> None:
+    """The default suite on another runtime, or a share of it: -- --shard 1/8"""
     (variable,) = env  # it tells the tests that are about this runtime where to find it
     tests = sorted((ROOT / "tests").rglob("test_*.py"))
     files = [SUITE, *(str(file) for file in tests if variable in file.read_text("utf-8"))]
     options = [f"--runtime={runtime}", f"--target={target}", "--print-rows", "--quiet"]
-    chosen = session.posargs or [f"--shard={share}", *IN_PARALLEL]
-    pytest(session, project(session), *files, *options, *chosen, **env)
+    pytest(session, project(session), *files, *options, *IN_PARALLEL, *session.posargs, **env)
 
 
 @nox.session(python=False)
@@ -222,7 +221,7 @@ def ort_1_20(session: nox.Session) -> None:
     """Run the consistency suite on ONNX Runtime 1.20.1."""
     place = str(runtime_package(session, "onnxruntime==1.20.1"))
     runtime = f"onnxruntime@{place}"
-    on_runtime(session, runtime, "onnxruntime-1.20", "1/8", ONNXSCRIPT_OPS_ORT_1_20=place)
+    on_runtime(session, runtime, "onnxruntime-1.20", ONNXSCRIPT_OPS_ORT_1_20=place)
 
 
 @nox.session(python=False)
@@ -230,7 +229,7 @@ def openvino(session: nox.Session) -> None:
     """Run the consistency suite on ONNX Runtime's OpenVINO provider."""
     place = str(runtime_package(session, "onnxruntime-openvino==1.24.1"))
     runtime = f"onnxruntime:OpenVINO@{place}"
-    on_runtime(session, runtime, "openvino", "1/16", ONNXSCRIPT_OPS_OPENVINO=place)
+    on_runtime(session, runtime, "openvino", ONNXSCRIPT_OPS_OPENVINO=place)
 
 
 @nox.session(python=False)
@@ -238,9 +237,7 @@ def openvino_native(session: nox.Session) -> None:
     """Run the consistency suite on OpenVINO itself."""
     # Its one other dependency reports usage over the network.
     place = str(runtime_package(session, "--no-deps", "numpy", "packaging", "openvino==2026.5.1"))
-    on_runtime(
-        session, f"openvino@{place}", "openvino", "1/16", ONNXSCRIPT_OPS_NATIVE_OPENVINO=place
-    )
+    on_runtime(session, f"openvino@{place}", "openvino", ONNXSCRIPT_OPS_NATIVE_OPENVINO=place)
 
 
 @nox.session(python=False)
@@ -254,7 +251,7 @@ def web(session: nox.Session) -> None:
         run(session, npm, "install", "--prefix", folder, "--no-audit", "--no-fund", package)
 
     place = str(prepared(session.name, package, install))
-    on_runtime(session, f"web@{place}", "onnxruntime", "1/16", ONNXSCRIPT_OPS_WEB=place)
+    on_runtime(session, f"web@{place}", "onnxruntime", ONNXSCRIPT_OPS_WEB=place)
 
 
 def with_versions(

@@ -28,7 +28,7 @@ def trunc(x: Tensor) -> Tensor:
 
 @implements(aten.frac.default, compute=WIDE)
 def frac(x: Tensor) -> Tensor:
-    return x - elementary.trunc(x)
+    return x - op.Min(op.Ceil(x), op.Relu(op.Floor(x)))  # half the passes of trunc
 
 
 @implements(aten.round.default, aten.round.decimals, aten.special_round.default, compute=WIDE)

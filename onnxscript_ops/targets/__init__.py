@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
+import torch
+
 from onnxscript_ops.errors import ExportError
 from onnxscript_ops.lowering import Pass, Target, openvino, optimization, tensorrt
 from onnxscript_ops.lowering.batch_norm import fold_batch_norms
@@ -119,7 +121,8 @@ TARGETS: dict[str, Callable[[str], Target]] = {
         21,
         OPENVINO_PASSES,
         Kernels("onnxruntime-1.20"),
-        faults("onnxruntime", "onnxruntime-1.20", name),
+        # The provider's ONNX Runtime has a sound Sqrt, and a guard would hide norms from OpenVINO.
+        faults("onnxruntime", "onnxruntime-1.20", name) - {("Sqrt", torch.float32)},
         openvino.restriction,
     ),
     "tensorrt": lambda name: Target(

@@ -82,6 +82,13 @@ def test_an_opset_that_is_too_new_is_no_nodes_fault(old, local):
         compare(model, runtime=old, against=local)
 
 
+def test_the_root_of_infinity_on_the_old_runtime(old):
+    x = torch.tensor([torch.inf, 4.0, -1.0, torch.nan] * 8)
+    program = onnxscript_ops.export(torch.sqrt, (x,), input_names=["x"], target="onnxruntime-1.20")
+    (y,) = old.load(program.model_proto).run({"x": x})
+    torch.testing.assert_close(y, x.sqrt(), equal_nan=True)
+
+
 def test_openvino_drops_float16_rounding(openvino):
     (culprit,) = verify(stock(Deep(float16_square, depth=6)), runtime=openvino).culprits
     assert culprit.blame != "translation" and culprit.module == "middle"

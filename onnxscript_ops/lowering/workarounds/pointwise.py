@@ -93,5 +93,10 @@ def erf_keeping_nan(x: Tensor) -> Tensor:
     return where(op.IsNaN(x), math.nan, kernel("Erf", x))
 
 
+@workaround("Sqrt", torch.float32)
+def sqrt_keeping_infinity(x: Tensor) -> Tensor:
+    return where(x == math.inf, math.inf, kernel("Sqrt", x))
+
+
 workaround("Erf", torch.float64)(erf)
 workaround("Softplus", torch.float64)(softplus)

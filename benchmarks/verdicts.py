@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import os
+import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,9 +28,11 @@ def judge(build: Callable[[], Case], export: Callable[..., Any]) -> tuple[str, s
         case = build()
         _run(case, case.args)
         stage = "refused"
-        program = export(case.model, case.args, dynamic_shapes=case.dynamic_shapes, verbose=False)
-        stage = "broken"
-        session = load(program.model_proto.SerializeToString())
+        with tempfile.TemporaryDirectory() as folder:  # one protobuf message holds only 2 GB
+            path, shapes = os.path.join(folder, "model.onnx"), case.dynamic_shapes
+            program = export(case.model, case.args, path, dynamic_shapes=shapes, verbose=False)
+            stage = "broken"
+            session = load(path)
         _alone(case, case.args).check(session)
         served = [args for args in case.more_args if _is_served(case, args)]
         for args in served:

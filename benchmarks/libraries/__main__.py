@@ -7,16 +7,13 @@ from __future__ import annotations
 
 import argparse
 import collections
-import io
 import os
 import re
 import signal
 import sys
-import types
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
-import onnx
 import torch
 
 import onnxscript_ops
@@ -27,11 +24,10 @@ from benchmarks.verdicts import judge
 MODELS = vision.MODELS | others.MODELS
 
 
-def torchscript(model: Any, args: Any, dynamic_shapes: Any, **options: Any) -> Any:
-    names, file = [f"input_{index}" for index in range(len(args))], io.BytesIO()
+def torchscript(model: Any, args: Any, path: str, dynamic_shapes: Any, **options: Any) -> None:
+    names = [f"input_{index}" for index in range(len(args))]
     axes = {name: list(each) for name, each in zip(names, dynamic_shapes[0])}
-    torch.onnx.export(model, args, file, dynamo=False, input_names=names, dynamic_axes=axes)
-    return types.SimpleNamespace(model_proto=onnx.load_from_string(file.getvalue()))
+    torch.onnx.export(model, args, path, dynamo=False, input_names=names, dynamic_axes=axes)
 
 
 EXPORTERS = {"ours": onnxscript_ops.export, "stock": torch.onnx.export, "torchscript": torchscript}

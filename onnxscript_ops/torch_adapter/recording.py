@@ -94,9 +94,9 @@ class Recording:
         self.on_call()
         if self.tracer is None:
             self._attach(mode.tracer)
-        if op in _COMPARISONS_OF_TENSORS:  # they have no fake kernel
+        if op in _READING_DATA:
             with mode:
-                return _COMPARISONS_OF_TENSORS[op](*args, **kwargs)
+                return _READING_DATA[op](*args, **kwargs)
         written = written_tensors(op, args, kwargs)
         self._written_constants.update(storage_of(x) for x in written if _is_real(x))
         if self._written_constants:
@@ -236,9 +236,17 @@ def _allclose(a: torch.Tensor, b: torch.Tensor, *args: Any, **kwargs: Any) -> An
     return torch.isclose(a, b, *args, **kwargs).all().item()
 
 
-_COMPARISONS_OF_TENSORS: dict[Any, Any] = {
+def _tensor_split(x: torch.Tensor, at: torch.Tensor, dim: int = 0) -> Any:
+    if at.ndim:
+        return aten.tensor_split.indices(x, [at[i].item() for i in range(len(at))], dim)
+    return aten.tensor_split.sections(x, int(at.item()), dim)
+
+
+#: Their kernels read data where no node shows it, so they are traced as other operators.
+_READING_DATA: dict[Any, Any] = {
     aten.equal.default: _equal,
     aten.allclose.default: _allclose,
+    aten.tensor_split.tensor_indices_or_sections: _tensor_split,
 }
 SQUEEZES = (
     torch.ops.prims.squeeze.default,

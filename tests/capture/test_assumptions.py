@@ -134,3 +134,18 @@ def test_a_program_with_branches_and_loops_can_be_dumped_and_verified(tmp_path):
 
 def test_a_dynamic_size_of_1_broadcasts_against_an_empty_axis():
     support.check(lambda x: x + torch.ones(0, 3), torch.ones(1, 3), dynamic=[{0: Dim.DYNAMIC}])
+
+
+def test_tensor_split_at_positions_from_data():
+    x, other = torch.randn(5, 2), [torch.randn(9, 2), torch.tensor([4, -2])]
+    dynamic = [{0: Dim.DYNAMIC}, None]
+    support.check(torch.tensor_split, x, torch.tensor([1, 3]), dynamic=dynamic, replay=[other])
+
+
+def test_tensor_split_into_a_number_of_sections_from_data():
+    x, other = torch.randn(5, 2), [torch.randn(9, 2), torch.tensor(2)]
+    options = {"dynamic": [{0: Dim.DYNAMIC}, None], "replay": [other]}
+    with pytest.warns(UserWarning, match="== 2"):
+        program = support.check(torch.tensor_split, x, torch.tensor(2), **options)
+    with pytest.raises(runtimes.RunError, match="assumption"):
+        support.run(program, x, torch.tensor(3))

@@ -234,10 +234,10 @@ class Ledger:
             self._kept, self._in_kernel = outside
 
     def _doubt_sizes_of(self, operands: Any) -> None:
-        """A kernel can fail without a question, since sympy knows that a size is not 0."""
+        """A kernel can fail without a question, since sympy knows that no input is empty."""
         for x in pytree.tree_leaves(operands):
             for size in x.shape if isinstance(x, torch.Tensor) else ():
-                if isinstance(size, torch.SymInt):
+                if isinstance(size, torch.SymInt) and size.node.hint is not None:
                     self.sizes_in(size.node.shape_env)
                     self._doubted |= size.node.expr.free_symbols
 

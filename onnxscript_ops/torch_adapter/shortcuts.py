@@ -130,7 +130,7 @@ def remembered_views() -> Iterator[None]:
             return run(mode, op, types, args, kwargs)
         key = op, mode, _formulas((_layout(x), args[1:]))
         if key not in layouts:
-            view = run(mode, op, types, args, kwargs)
+            view: Any = run(mode, op, types, args, kwargs)
             layouts[key] = _layout(view)
             return view
         with no_python_dispatcher(), in_kernel(mode):

@@ -21,6 +21,7 @@ from torch.utils._sympy.functions import Max, Min
 from onnxscript_ops.torch_adapter import symbols
 from onnxscript_ops.torch_adapter.fakes import OpOverload
 from onnxscript_ops.torch_adapter.patches import patch
+from onnxscript_ops.torch_adapter.sizes import twin
 
 _ARITHMETIC = "add sub mul int_floordiv eq ne lt le gt ge sym_max sym_min and_ or_".split()
 _NESTING = "int_floordiv mod sym_max sym_min ceil floor trunc".split()
@@ -84,12 +85,19 @@ def remembered_arithmetic() -> Iterator[None]:
             key = (a.expr, b.expr, a.hint, b.hint, a.pytype, b.pytype, id(a.shape_env))
             if (answer := answers.get(key)) is None:
                 answer = answers[key] = method(a, b)
-            return _twin(answer)
+            return _copied(answer)
 
         return remembering
 
     with _wrapping(_ARITHMETIC, remembered):
         yield
+
+
+def _copied(node: SymNode) -> SymNode:
+    """A tracer tells nodes apart by identity. Unlike `with_formula`, this keeps a node's caches."""
+    copy = object.__new__(SymNode)
+    vars(copy).update(vars(node))
+    return copy
 
 
 @patch("Neither `tensor_meta` nor a key of the cache needs a memory format.", only_saves_time=True)
@@ -133,8 +141,10 @@ def remembered_views() -> Iterator[None]:
             view: Any = run(mode, op, types, args, kwargs)
             layouts[key] = _layout(view)
             return view
+        shape, strides, offset = layouts[key]
+        layout = [*map(twin, shape)], [*map(twin, strides)], twin(offset)
         with no_python_dispatcher(), in_kernel(mode):
-            view = torch.ops.aten.as_strided.default(x, *map(_twins, layouts[key]))
+            view = torch.ops.aten.as_strided.default(x, *layout)
         return FakeTensor(mode, view, x.device)
 
     with mock.patch.object(FakeTensorMode, "_dispatch_impl", dispatch):
@@ -153,19 +163,6 @@ def _formulas(sizes: Any) -> Any:
     if isinstance(sizes, list | tuple):
         return tuple(map(_formulas, sizes))
     return sizes.node.expr if isinstance(sizes, torch.SymInt) else sizes
-
-
-def _twins(sizes: Any) -> Any:
-    if isinstance(sizes, tuple):
-        return tuple(map(_twins, sizes))
-    return torch.SymInt(_twin(sizes.node)) if isinstance(sizes, torch.SymInt) else sizes
-
-
-def _twin(node: SymNode) -> SymNode:
-    """A tracer tells nodes apart by identity. `copy.copy` is slower."""
-    twin = object.__new__(SymNode)
-    vars(twin).update(vars(node))
-    return twin
 
 
 @patch("After each pass PyTorch writes the graph as Python, for nobody.", only_saves_time=True)

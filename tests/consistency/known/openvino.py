@@ -12,6 +12,19 @@ def has_an_empty_tensor(call):
     return any(isinstance(x, torch.Tensor) and x.numel() == 0 for x in values)
 
 
+def expand_of_an_empty_tensor(op, on):
+    """Shared too, but another overload shows it on each."""
+    return xfail(
+        op,
+        everywhere=True,
+        on=on,
+        when=has_an_empty_tensor,
+        failure="load",
+        message="ConvertBroadcast3",
+        reason="Its optimizer fails on an Expand of an empty tensor",
+    )
+
+
 def faults_of_openvino(on):
     """Those that the provider shares with OpenVINO itself."""
     bitwise = (aten.bitwise_and, aten.bitwise_or, aten.bitwise_xor)
@@ -162,15 +175,7 @@ ROWS = [
         message="ScatterElementsUpdate",
         reason="The provider finds an index out of range, where the CPU provider does not",
     ),
-    xfail(
-        aten.special_hermite_polynomial_he.default,
-        everywhere=True,
-        on=PROVIDER,
-        when=has_an_empty_tensor,
-        failure="load",
-        message="ConvertBroadcast3",
-        reason="Its optimizer fails on an Expand of an empty tensor",
-    ),
+    expand_of_an_empty_tensor(aten.special_hermite_polynomial_he.default, PROVIDER),
     xfail(
         aten.col2im.default,
         on=PROVIDER,

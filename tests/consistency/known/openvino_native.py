@@ -3,7 +3,11 @@
 import torch
 
 from tests.consistency.known import On, aten, skip, xfail
-from tests.consistency.known.openvino import faults_of_openvino, has_an_empty_tensor
+from tests.consistency.known.openvino import (
+    expand_of_an_empty_tensor,
+    faults_of_openvino,
+    has_an_empty_tensor,
+)
 
 OPENVINO = On(runtime="openvino")
 DOUBLES = (torch.float64, torch.complex128)
@@ -62,15 +66,7 @@ ROWS = [
         message="While validating ONNX node",
         reason="It takes an empty constant for a scalar, and then refuses what reads it",
     ),
-    xfail(
-        aten.pow.Tensor_Tensor,
-        everywhere=True,
-        on=OPENVINO,
-        when=has_an_empty_tensor,
-        failure="load",
-        message="ConvertBroadcast3",
-        reason="Its optimizer fails on an Expand of an empty tensor",
-    ),
+    expand_of_an_empty_tensor(aten.pow.Tensor_Tensor, OPENVINO),
     xfail(
         aten.cauchy_.default,
         everywhere=True,

@@ -19,7 +19,8 @@ import onnxscript_ops
 from benchmarks.case import feed, load, quieten
 from onnxscript_ops.registry import registered
 
-ROUNDS, ROUND_SECONDS = 3, 0.01
+#: The first calls pay for fresh pages, which would make eager seem ten times slower.
+ROUNDS, ROUND_SECONDS = 8, 0.01
 INPUTS = {
     "x": lambda: torch.rand(1024, 1024) + 0.01,
     "y": lambda: torch.rand(1024, 1024) + 0.01,

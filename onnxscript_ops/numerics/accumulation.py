@@ -5,6 +5,8 @@ The steps are written out for a static length, and are a Loop for a dynamic one.
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,16 +22,18 @@ from onnxscript_ops.graph import (
     full,
     item,
     loop,
+    move_axis,
     narrow,
     permute,
     product,
+    replaced,
     reshape,
-    sliced,
-    unsqueeze,
 )
 
 #: Up to this length, fewer nodes matter more than less work.
 _SHORT = 64
+#: A transposition with so few columns stays in the cache.
+_BLOCK = 8
 
 
 def reduced_shape(shape: Sequence[Dim], axes: Axes, keepdim: bool) -> list[Dim]:
@@ -100,9 +104,7 @@ def scan(
         return [concat([narrow(x, axis, 0, reach), tail], axis) for x, tail in joined]
 
     if isinstance(length, int) and length > _SHORT:
-        front = sorted(range(state[0].ndim), key=lambda a: a != axis % state[0].ndim)
-        results = _scan_by_pairs(combine, [permute(x, front) for x in state])
-        return [permute(x, [front.index(a) for a in range(x.ndim)]) for x in results]
+        return _scan_in_blocks(combine, state, axis % state[0].ndim)
     if isinstance(length, int):
         for step in range((length - 1).bit_length()):
             state = doubled(1 << step, state)
@@ -115,22 +117,36 @@ def scan(
     )[1:]
 
 
-def _scan_by_pairs(combine: Callable[..., Any], state: Sequence[Numeric]) -> list[Numeric]:
-    """Along a static first axis, in linear work: scan the pairs, then fill in between them."""
-    pairs, has_last = divmod(int(state[0].shape[0]), 2)
-    firsts, seconds = ([sliced(x, 0, start, 2 * pairs, 2) for x in state] for start in (0, 1))
-    odd = scan(combine, combine(*firsts, *seconds), 0)
-    count = pairs - 1 + has_last
-    even = combine(
-        *(narrow(x, 0, 0, count) for x in odd), *(sliced(x, 0, 2, None, 2) for x in state)
+def _scan_in_blocks(
+    combine: Callable[..., Any], state: Sequence[Numeric], axis: int
+) -> list[Numeric]:
+    """Along a static axis, in linear work: scan the blocks' totals, then go through each block."""
+    shape, length = state[0].shape, int(state[0].shape[axis])
+    blocks, padding = -(-length // _BLOCK), -length % _BLOCK
+
+    def columns(x: Numeric) -> list[Numeric]:
+        """The first element of each block, the second, and so on."""
+        x = concat([x, narrow(x, axis, 0, padding)], axis) if padding else x  # reaches no result
+        x = move_axis(reshape(x, replaced(shape, axis, blocks, _BLOCK)), axis + 1, 0)
+        return [narrow(x, 0, place, 1) for place in range(_BLOCK)]
+
+    def joined(*columns: Numeric) -> Numeric:
+        x = move_axis(concat(columns, 0), 0, axis + 1)
+        return narrow(reshape(x, replaced(shape, axis, length + padding)), axis, 0, length)
+
+    def step(earlier: Sequence[Numeric], later: Sequence[Numeric]) -> Any:
+        return combine(*earlier, *later)
+
+    first, *others = zip(*map(columns, state))
+    totals = scan(combine, functools.reduce(step, others, first), axis + 1)
+    carried = step(
+        [narrow(x, axis + 1, 0, blocks - 1) for x in totals],
+        [narrow(x, axis + 1, 1, blocks - 1) for x in first],
     )
-
-    def interleaved(x: Numeric, odd: Numeric, even: Numeric) -> Numeric:
-        both = concat([unsqueeze(narrow(odd, 0, 0, count), 1), unsqueeze(even, 1)], 1)
-        middle = reshape(both, [2 * count, *x.shape[1:]])
-        return concat([narrow(x, 0, 0, 1), middle, narrow(odd, 0, count, pairs - count)], 0)
-
-    return list(map(interleaved, state, odd, even))
+    starts = [
+        concat([narrow(x, axis + 1, 0, 1), rest], axis + 1) for x, rest in zip(first, carried)
+    ]
+    return list(map(joined, *itertools.accumulate(others[:-1], step, initial=starts), totals))
 
 
 def running(combine: Callable[[Numeric, Numeric], Numeric], x: Numeric, axis: int) -> Numeric:

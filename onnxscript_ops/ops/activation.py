@@ -157,7 +157,10 @@ def log_sigmoid_forward(x: Tensor) -> tuple[Tensor, Tensor]:
 def hardshrink(x: Tensor, lambd: Tensor) -> Tensor:
     if lambd.literal is None or not 0 <= lambd.literal < torch.finfo(x.dtype).max:
         return where(abs(x) <= lambd, 0.0, x)
-    return x - op.Clip(x, -lambd, lambd) * (abs(x) <= lambd).to(x.dtype)  # Where is slow
+    clipped = op.Clip(x, -lambd, lambd)
+    return x - clipped * (clipped == x).to(
+        x.dtype
+    )  # Where would branch on each element
 
 
 @implements(aten.softshrink.default, compute=WIDE)

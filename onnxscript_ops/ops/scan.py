@@ -72,14 +72,13 @@ def _running_extreme(x: Tensor, dim: int, pick: Callable[[Tensor, Tensor], Tenso
     """The position is that of the latest of equal extremes, or of the latest NaN."""
     if x.ndim == 0:
         return [x, full([], 0, torch.int64)]
-    x = move_axis(x.to(wide(x.dtype)), dim, 0)  # once, for both scans
-    values = running(pick, x, 0)
+    x = x.to(wide(x.dtype))
+    values = running(pick, x, dim)
     is_record = (x == values) | isnan(x) if x.is_float else x == values
-    length = x.shape[0]
+    length = x.shape[dim]
     kind = torch.float32 if isinstance(length, int) and length < 2**24 else torch.int64  # quicker
-    records = is_record.to(kind) * positions(x.shape, 0).to(kind)
-    places = running(op.Max, records, 0)
-    return [move_axis(values, 0, dim), move_axis(places, 0, dim).to(torch.int64)]
+    records = is_record.to(kind) * positions(x.shape, dim).to(kind)
+    return [values, running(op.Max, records, dim).to(torch.int64)]
 
 
 @implements(aten.cummax.default, compute=RESULT)

@@ -137,6 +137,11 @@ def test_a_zero_is_not_lost_to_factors_that_overflow_after_it():
     check(lambda x: x.cumprod(1), x, **EXACT)
 
 
+def test_a_zero_keeps_its_sign_and_meets_infinity_in_a_running_product():
+    x = torch.tensor([[2, 0, -3, -1, torch.inf, 2], [-0.0, -2, 5, torch.nan, 1, 0]])
+    check(lambda x: (x.cumprod(1), 1 / x.cumprod(1)), x, **EXACT)
+
+
 def test_reductions_of_an_axis_that_turns_out_empty():
     def model(x):
         truths = (x > 0).any(1), (x > 0).all(1), x.count_nonzero(1)

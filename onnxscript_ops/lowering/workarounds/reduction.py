@@ -17,7 +17,6 @@ from onnxscript_ops.graph import (
     flatten,
     full,
     is_static,
-    isfinite,
     narrow,
     op,
     reduce_sum,
@@ -26,7 +25,6 @@ from onnxscript_ops.graph import (
     rough_sum,
     size_min,
     sliced,
-    where,
 )
 from onnxscript_ops.lowering.legalization import kernel, workaround
 from onnxscript_ops.numerics.accumulation import as_rows, count_over, fold, reduced_shape, running
@@ -167,6 +165,6 @@ def running_product(x: Tensor, axis: Tensor, exclusive: int = 0, reverse: int = 
         return NotImplemented
     if x.is_float:
         # The scan multiplies later factors first. Were they to overflow, a zero would become NaN.
-        after_zero = op.CumSum((x == 0).to(torch.int32), axis) > 0
-        x = where(after_zero & isfinite(x), op.Clip(x, -1, 1), x)
+        # So from the first zero on, factors are zeros of their own sign, or NaN if not finite.
+        x = x * (op.CumSum((x == 0).to(torch.int32), axis) == 0).to(x.dtype)
     return running(operator.mul, x, axis.literal)

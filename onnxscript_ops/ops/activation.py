@@ -158,9 +158,7 @@ def hardshrink(x: Tensor, lambd: Tensor) -> Tensor:
     if lambd.literal is None or not 0 <= lambd.literal < torch.finfo(x.dtype).max:
         return where(abs(x) <= lambd, 0.0, x)
     clipped = op.Clip(x, -lambd, lambd)
-    return x - clipped * (clipped == x).to(
-        x.dtype
-    )  # Where would branch on each element
+    return x - clipped * (clipped == x).to(x.dtype)  # Where would branch on each element
 
 
 @implements(aten.softshrink.default, compute=WIDE)

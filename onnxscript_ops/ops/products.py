@@ -190,6 +190,8 @@ def multi_dot(factors: Sequence[Numeric]) -> Numeric:
     sizes = [factors[0].shape[0] if factors[0].ndim == 2 else 1]
     sizes += [x.shape[-1] for x in factors[:-1]]
     sizes += [factors[-1].shape[1] if factors[-1].ndim == 2 else 1]
+    if len(factors) > 2 and not is_static(*sizes):  # PyTorch's order may be another: round once
+        factors = [x.to(wide(x.dtype)) for x in factors]
     sizes = [n if isinstance(n, int) else _NOMINAL_SIZE for n in sizes]
 
     @functools.cache

@@ -32,8 +32,8 @@ from onnxscript_ops.torch_adapter.patches import patch
 
 #: The C++ files whose guards are about strides, or spare an operator that would change nothing.
 _SHORTCUTS_IN_CPP = ("Contiguity", "SymInt", "SymbolicShapeMeta", "TensorImpl", "TensorIndexing")
-#: A kernel that makes new symbols each time could ask about them for ever.
-_MOST_TRIES = 8
+#: Tries beyond one for each axis: a kernel that makes new symbols each time could ask for ever.
+_SPARE_TRIES = 8
 _defer = ShapeEnv.guard_or_defer_runtime_assert
 
 
@@ -221,7 +221,7 @@ class Ledger:
                 except Exception:
                     if not self._doubted:
                         self._doubt_sizes_of(operands)
-                    if self.sizes is None or tries == _MOST_TRIES:
+                    if self.sizes is None or tries == _SPARE_TRIES + len(_axes_of(operands)):
                         raise
                     asked = sympy.Tuple(*(self._unmet or self._doubted))
                     involved = symbols.underlying(self.sizes.env, asked)
@@ -235,11 +235,16 @@ class Ledger:
 
     def _doubt_sizes_of(self, operands: Any) -> None:
         """A kernel can fail without a question, since sympy knows that no input is empty."""
-        for x in pytree.tree_leaves(operands):
-            for size in x.shape if isinstance(x, torch.Tensor) else ():
-                if isinstance(size, torch.SymInt) and size.node.hint is not None:
-                    self.sizes_in(size.node.shape_env)
-                    self._doubted |= size.node.expr.free_symbols
+        for size in _axes_of(operands):
+            self.sizes_in(size.node.shape_env)
+            self._doubted |= size.node.expr.free_symbols
+
+
+def _axes_of(operands: Any) -> list[torch.SymInt]:
+    """The dynamic sizes that do not depend on data."""
+    tensors = (x for x in pytree.tree_leaves(operands) if isinstance(x, torch.Tensor))
+    sizes: list[Any] = [size for x in tensors for size in x.shape]
+    return [n for n in sizes if isinstance(n, torch.SymInt) and n.node.hint is not None]
 
 
 def _asks_for_one(formula: Any) -> bool:

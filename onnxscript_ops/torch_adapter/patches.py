@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -52,3 +53,14 @@ def patch(reason: str, *, only_saves_time: bool = False) -> Callable[[Callable[.
         return PATCHES[name]
 
     return register
+
+
+@contextlib.contextmanager
+def kernels_installed(kernels: list[tuple[Any, Any, Callable[..., Any]]]) -> Iterator[None]:
+    """Each entry is an overload, a dispatch key, and the kernel that it has meanwhile."""
+    with contextlib.ExitStack() as stack:
+        for op, key, kernel in kernels:
+            stack.enter_context(mock.patch.dict(op.py_kernels, {key: kernel}))
+            op._dispatch_cache.clear()
+            stack.callback(op._dispatch_cache.clear)
+        yield

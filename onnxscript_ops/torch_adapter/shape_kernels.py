@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 from torch._subclasses import fake_impls
 
-from onnxscript_ops.torch_adapter.patches import patch
+from onnxscript_ops.torch_adapter.patches import kernels_installed, patch
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _fake_unique = fake_impls._unique
@@ -36,6 +36,13 @@ def _covariance(x: torch.Tensor, **options: Any) -> torch.Tensor:
     if (weights := options.get("aweights")) is not None:
         dtype = torch.promote_types(dtype, weights.dtype)
     return torch.empty((variables, variables), dtype=dtype, device=x.device).squeeze()
+
+
+def _chain(factors: list[torch.Tensor]) -> torch.Tensor:
+    """PyTorch's own reads every size to choose the order of the products."""
+    fits = all(x.ndim == 2 for x in factors[1:-1]) and all(x.ndim in (1, 2) for x in factors)
+    torch._check(fits, lambda: "a chain of products needs matrices, or a vector at either end")
+    return functools.reduce(torch.matmul, factors).clone()
 
 
 def _unique(mode: Any, op: Any, x: Any, dim: int | None, *args: Any, **kwargs: Any) -> Any:
@@ -123,6 +130,8 @@ _KERNELS: dict[Any, Any] = {
     torch.ops.aten.cov.default: _covariance,
     torch.ops.aten.corrcoef.default: _covariance,
     torch.ops.aten.istft.default: _istft,
+    torch.ops.aten.linalg_multi_dot.default: _chain,
+    torch.ops.aten.chain_matmul.default: _chain,
     **dict.fromkeys(_FAKE_QUANTIZERS, lambda x, *grid: torch.empty_like(x)),
     **{network: _recurrent(network) for network in _NETWORKS},
 }
@@ -132,15 +141,9 @@ def gives_only_shapes(op: Any) -> bool:
     return op in _KERNELS
 
 
-@patch(
-    "The kernels of ctc_loss, cov, istft and the recurrent networks need data or a fixed length."
-)
+@patch("The kernels of ctc_loss, cov, istft, multi_dot and the RNNs need data or fixed sizes.")
 def composite_shapes() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for op, kernel in _KERNELS.items():
-            stack.enter_context(mock.patch.dict(op.py_kernels, {_COMPOSITE: kernel}))
-            op._dispatch_cache.clear()
-            stack.callback(op._dispatch_cache.clear)
+    with kernels_installed([(op, _COMPOSITE, kernel) for op, kernel in _KERNELS.items()]):
         yield
 
 

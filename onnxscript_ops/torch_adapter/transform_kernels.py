@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -14,7 +13,7 @@ from torch._decomp import decomposition_table
 from torch.utils._pytree import tree_map
 
 from onnxscript_ops.torch_adapter import shape_kernels
-from onnxscript_ops.torch_adapter.patches import patch
+from onnxscript_ops.torch_adapter.patches import kernels_installed, patch
 
 aten: Any = torch.ops.aten
 Key = torch._C.DispatchKey
@@ -94,16 +93,6 @@ def _as_more_samples(op: Any, x: torch.Tensor, *rest: Any) -> Any:
     return op._op_dk(Key.FuncTorchBatched, x, *rest)
 
 
-@contextlib.contextmanager
-def _installed(kernels: list[tuple[Any, Any, Callable[..., Any]]]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for op, key, kernel in kernels:
-            stack.enter_context(mock.patch.dict(op.py_kernels, {key: kernel}))
-            op._dispatch_cache.clear()
-            stack.callback(op._dispatch_cache.clear)
-        yield
-
-
 @patch("These kernels of vmap and of forward-mode derivatives fix the sizes that they read.")
 def kernels_for_dynamic_sizes() -> Iterator[None]:
     norms = [aten.native_layer_norm, aten.native_layer_norm_backward, aten.native_batch_norm]
@@ -121,7 +110,7 @@ def kernels_for_dynamic_sizes() -> Iterator[None]:
         (aten.add.Tensor, Key.ZeroTensor, functools.partial(_with_zeros, torch.add)),
         (aten.sub.Tensor, Key.ZeroTensor, functools.partial(_with_zeros, torch.sub)),
     ]
-    with _installed(kernels):
+    with kernels_installed(kernels):
         yield
 
 
@@ -139,5 +128,8 @@ def kernels_that_differentiate() -> Iterator[None]:
     for op in shape_kernels._KERNELS:  # here they would be traced, in the place of the operator
         own = decomposition_table.get(op) or functools.partial(op._op_dk, composite)
         kernels.append((op, composite, own))
-    with _installed(kernels), mock.patch.object(torch._C, "_get_mkldnn_enabled", lambda: False):
+    with (
+        kernels_installed(kernels),
+        mock.patch.object(torch._C, "_get_mkldnn_enabled", lambda: False),
+    ):
         yield

@@ -286,3 +286,27 @@ def test_other_opsets_and_targets(options):
         return of_squares(a), linalg.svdvals(a), linalg.eigvalsh(a), linalg.ldl_factor(a)
 
     check(function, definite(2, 5, torch.float64) / 9, dynamic=True, **options)
+
+
+@pytest.mark.parametrize("function", [linalg.matrix_rank, linalg.pinv])
+def test_tolerances_do_not_widen_the_batch_of_empty_matrices(function):
+    def thresholded(a, tolerance):
+        return function(a, atol=tolerance)
+
+    tolerance = torch.tensor([0.1, 1.0])
+    program = exported(thresholded, torch.randn(2, 3, 4), tolerance)
+    for shape in (1, 0, 0), (1, 3, 0), (2, 0, 3), (2, 3, 3):
+        a = torch.randn(shape)
+        torch.testing.assert_close(program(a, tolerance), [thresholded(a, tolerance)])
+
+
+@pytest.mark.parametrize("multiply", [linalg.multi_dot, torch.ops.aten.chain_matmul.default])
+def test_a_chain_of_matrices_with_every_axis_dynamic(multiply):
+    def chain(*sizes):
+        return [torch.randn(shape) for shape in zip(sizes, sizes[1:])]
+
+    def product(a, b, c, d):
+        return multiply([a, b, c, d])
+
+    program, others = exported(product, *chain(2, 3, 4, 5, 6)), chain(3, 1, 5, 2, 4)
+    torch.testing.assert_close(program(*others), [product(*others)])

@@ -11,6 +11,7 @@ from onnxscript_ops.graph import (
     Numeric,
     Scalar,
     Tensor,
+    checks,
     cond,
     conj,
     convert,
@@ -128,7 +129,17 @@ def _significant(a: Numeric, values: Tensor, atol: Scalar, rtol: Scalar) -> Tens
         default = convert(size_max(*a.shape[-2:]), dtype) * torch.finfo(dtype).eps
         rtol = where(floor > 0, 0, default)
     largest = reduce_max(sizes, -1)
-    return sizes > unsqueeze(op.Max(floor, largest * convert(rtol, dtype)), -1)
+    kept = sizes > unsqueeze(op.Max(floor, largest * convert(rtol, dtype)), -1)
+    if kept.shape == sizes.shape:
+        return kept
+    # The tolerances widen the batch, but not that of an empty tensor.
+    if 0 in a.shape:
+        return full(sizes.shape, False, torch.bool)
+    if kept.ndim > sizes.ndim:
+        checks.require_unequal(a.numel, 0)
+        return kept
+    widens = size_min(a.numel, 1)
+    return reshape(kept, [n + (wide - n) * widens for n, wide in zip(sizes.shape, kept.shape)])
 
 
 @implements(

@@ -184,7 +184,7 @@ def _has_own_state(kind: type) -> bool:
 
 
 @functools.cache
-def _slots(kind: type) -> list[str]:
+def slots_of(kind: type) -> list[str]:
     members = inspect.getmembers_static(kind, inspect.ismemberdescriptor)
     return [name for name, _ in members if not name.startswith("__")]
 
@@ -202,8 +202,8 @@ def _contents(x: Any) -> dict[Any, Any] | None:
     if isinstance(x, _WHOLES):
         return dict(enumerate(list.__iter__(x) if isinstance(x, list) else x))
     kind: Any = type(x)
-    if not isinstance(x, (*_CODE, torch.Tensor)) and _has_own_state(kind) and _slots(kind):
-        return {name: getattr(x, name) for name in _slots(kind) if hasattr(x, name)}
+    if not isinstance(x, (*_CODE, torch.Tensor)) and _has_own_state(kind) and slots_of(kind):
+        return {name: getattr(x, name) for name in slots_of(kind) if hasattr(x, name)}
     return None
 
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import onnx_ir as ir
 
+from onnxscript_ops.lowering.rewriting import readers
+
 _CONTEXT_NAMES = ("max_target_positions", "max_position_embeddings", "max_seq_len")
 #: The runtime wants a limit, even for a model with relative positions.
 _UNLIMITED_CONTEXT = 8192
@@ -91,5 +93,4 @@ def _audio_encoder(graph: ir.Graph) -> dict[str, Any]:
 
 def _is_updated_in_place(past: ir.Value) -> bool:
     """Whether only GroupQueryAttention reads it, which lets past and present be one buffer."""
-    users = [node for node in past.consumers() if node.op_type != "Shape"]
-    return [node.op_type for node in users] == ["GroupQueryAttention"]
+    return [node.op_type for node in readers(past)] == ["GroupQueryAttention"]

@@ -88,6 +88,10 @@ class Builder:
         self.tensors[value] = Tensor(value, dtype, shape)
         return self.tensors[value]
 
+    def contents(self, value: ir.Value | None) -> torch.Tensor | None:
+        """What a constant or a weight holds."""
+        return self.tensors[value].contents if value in self.tensors else None
+
     def weight(self, contents: torch.Tensor, name: str) -> Tensor:
         stored = ir.Value(name=name, const_value=StoredTensor(contents))
         tensor = self.wrap(stored, contents.dtype, contents.shape)

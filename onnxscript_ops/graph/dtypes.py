@@ -10,6 +10,8 @@ from onnxscript_ops.errors import Refusal
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32, torch.float64)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+#: By its size in bytes, the integer that holds the bits of another type.
+INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 _TO_ONNX = {
     torch.bool: ir.DataType.BOOL,

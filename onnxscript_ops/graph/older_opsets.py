@@ -40,8 +40,6 @@ def emit(
         inputs, attributes = _respelled(old, newest, inputs, attributes)
     if op_type == "Split" and all(x is None for x in inputs[1:]):
         attributes = {"num_outputs": outputs, **attributes}
-    if op_type == "GridSample" and "mode" in attributes:
-        attributes = {**attributes, "mode": attributes["mode"].removeprefix("bi")}
     if version < MEANING_SINCE.get(op_type, 0):
         if op_type not in _OLD_MEANINGS:
             raise Refusal("", f"{op_type} has changed its meaning since opset {version}", _WAY_OUT)

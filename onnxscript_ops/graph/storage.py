@@ -9,10 +9,10 @@ import onnx_ir as ir
 import torch
 
 from onnxscript_ops.graph import dtypes
+from onnxscript_ops.graph.dtypes import INTEGER_OF_WIDTH
 
 #: A larger result is computed when the model loads, unless it is no larger than its inputs.
 LARGEST_NEW_CONSTANT = 4096
-_SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _BLOCK_BYTES = 16 << 20
 
 
@@ -25,7 +25,7 @@ class StoredTensor(ir.Tensor):
     def _array(self, tensor: Any) -> np.ndarray:
         if tensor.is_meta:
             raise ValueError(f"{self.name} holds no data: call apply_weights on the program first.")
-        bits = tensor.resolve_neg().cpu().contiguous().view(_SAME_WIDTH[tensor.element_size()])
+        bits = tensor.resolve_neg().cpu().contiguous().view(INTEGER_OF_WIDTH[tensor.element_size()])
         return bits.numpy().view(self.dtype.numpy())
 
     def numpy(self) -> np.ndarray:

@@ -14,6 +14,7 @@ from onnxscript_ops.errors import Refusal
 from onnxscript_ops.graph import dtypes
 from onnxscript_ops.graph.context import current
 from onnxscript_ops.graph.size import Dim, Read, Size, is_static, of
+from onnxscript_ops.graph.storage import LARGEST_NEW_CONSTANT
 
 
 def _operator(op_type: str, *, on_bool: str = "", swap: bool = False) -> Callable[..., Any]:
@@ -43,16 +44,12 @@ class Tensor:
     """
 
     def __init__(
-        self,
-        node_value: ir.Value,
-        dtype: torch.dtype,
-        shape: Sequence[Dim | None] | None,
-        value: torch.Tensor | None = None,
+        self, node_value: ir.Value, dtype: torch.dtype, shape: Sequence[Dim | None] | None
     ) -> None:
         self.ir = node_value
         self.dtype = dtype
         #: The contents, where they are known at export time and are not a weight.
-        self.value = value
+        self.value: torch.Tensor | None = None
         #: The contents of a parameter or buffer. The user may replace them after the export, so
         #: they may decide how fast a graph is, and never whether it is right.
         self.weight: torch.Tensor | None = None
@@ -106,6 +103,11 @@ class Tensor:
         """The Python number that a constant of rank 0 holds; otherwise None."""
         return self.value.item() if self.value is not None and self.value.ndim == 0 else None
 
+    @property
+    def contents(self) -> torch.Tensor | None:
+        """`value` or `weight`, whichever it has."""
+        return self.value if self.weight is None else self.weight
+
     def made_by(self, op_type: str) -> tuple[Tensor, ...] | None:
         """The inputs of the node that computes this, if it is an `op_type` and may be bypassed."""
         node = self.ir.producer()
@@ -133,7 +135,7 @@ class Tensor:
     def to(self, dtype: torch.dtype) -> Tensor:
         if dtype == self.dtype:
             return current().tensors[self.ir] if self.weak else self
-        if self.value is not None and self.value.numel() <= 4096:
+        if self.value is not None and self.value.numel() <= LARGEST_NEW_CONSTANT:
             return current().constant(self.value.to(dtype))
         if (cast := self.made_by("Cast")) and dtypes.holds(self.dtype, cast[0].dtype):
             source = cast[0]

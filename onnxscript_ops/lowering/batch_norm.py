@@ -7,6 +7,7 @@ import torch
 
 from onnxscript_ops.graph.builder import Builder
 from onnxscript_ops.graph.storage import ScaledTensor
+from onnxscript_ops.lowering.rewriting import readers
 from onnxscript_ops.lowering.target import Lowering, optimization
 from onnxscript_ops.lowering.weights import Rearranged
 
@@ -34,8 +35,7 @@ def _only_source(node: ir.Node) -> ir.Node | None:
     source = value.producer() if value is not None else None
     if value is None or source is None or source.graph is not node.graph or value.is_graph_output():
         return None
-    readers = [reader for reader in value.consumers() if reader.op_type != "Shape"]
-    return source if readers == [node] else None
+    return source if readers(value) == [node] else None
 
 
 def _keeps_channels(node: ir.Node) -> bool:
@@ -47,7 +47,7 @@ def _keeps_channels(node: ir.Node) -> bool:
 
 def _fold(conv: ir.Node, norm: ir.Node, builder: Builder) -> ir.Value | None:
     """Returns the new kernel, if the two could be folded."""
-    known = [_contents(x, builder) for x in (*conv.inputs[1:], *norm.inputs[1:])]
+    known = [builder.contents(x) for x in (*conv.inputs[1:], *norm.inputs[1:])]
     stored = [x for x in known if x is not None]
     kernel_value = conv.inputs[1]
     # A half type would round the product, and a shared kernel would be stored twice.
@@ -77,10 +77,3 @@ def _fold(conv: ir.Node, norm: ir.Node, builder: Builder) -> ir.Value | None:
         last.metadata_props["fx_outputs"] = held
     norm.outputs[0].replace_all_uses_with(last.outputs[0])
     return new_kernel.ir
-
-
-def _contents(value: ir.Value | None, builder: Builder) -> torch.Tensor | None:
-    tensor = builder.tensors.get(value) if value is not None else None
-    if tensor is None:
-        return None
-    return tensor.value if tensor.weight is None else tensor.weight

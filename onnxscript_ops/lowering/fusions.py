@@ -12,7 +12,7 @@ import torch
 
 from onnxscript_ops.graph import Tensor, flatten, full, op, product, reshape
 from onnxscript_ops.graph.context import current
-from onnxscript_ops.lowering.rewriting import Rules
+from onnxscript_ops.lowering.rewriting import Rules, readers
 from onnxscript_ops.numerics import attention, rotary
 from onnxscript_ops.numerics.rms import fuses, rms_normalize
 
@@ -66,7 +66,7 @@ def _as_rms_norm(y: Tensor) -> tuple[Tensor, float] | None:
 
 def _weight_of(y: Tensor) -> Tensor | None:
     """The vector that y's only user multiplies it by."""
-    users = [node for node in y.ir.consumers() if node.op_type != "Shape"]
+    users = readers(y.ir)
     if len(users) != 1 or users[0].op_type != "Mul" or users[0].graph is not y.ir.graph:
         return None
     operands = current().operands(users[0]) if users[0] in current().requests else ()

@@ -9,7 +9,7 @@ import torch
 
 from onnxscript_ops.graph import Tensor, cond, constant, extremes, op, permute, reshape
 from onnxscript_ops.lowering.quantization import Quantized, is_stored
-from onnxscript_ops.lowering.rewriting import Rules
+from onnxscript_ops.lowering.rewriting import Rules, readers
 from onnxscript_ops.lowering.saturation import moved, sums_saturate
 from onnxscript_ops.ops.quantization import Grid, follows_dequantization
 
@@ -106,7 +106,7 @@ def _pointwise_convolution(y: Tensor) -> Tensor | None:
 
 
 def _is_quantized_next(y: Tensor) -> bool:
-    nodes = [node for node in y.ir.consumers() if node.op_type != "Shape"]
+    nodes = readers(y.ir)
     while len(nodes) == 1 and nodes[0].op_type in ("Relu", "Clip", "PassingNaNOn"):
         nodes = list(nodes[0].outputs[0].consumers())
     return bool(nodes) and all(node.op_type == "Quantize" for node in nodes)

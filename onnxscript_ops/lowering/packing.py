@@ -80,12 +80,8 @@ class _Packer:
                 cast = ir.node("Cast", [packed], {"to": ir.DataType.INT8})
                 user.replace_input_with(index, _inserted(cast, user, weight.dtype, weight.shape))
 
-    def _contents(self, value: ir.Value) -> torch.Tensor | None:
-        tensor = self.lowering.builder.tensors.get(value)
-        return None if tensor is None else tensor.value if tensor.weight is None else tensor.weight
-
     def _fits(self, value: ir.Value) -> bool:
-        contents = self._contents(value)
+        contents = self.lowering.builder.contents(value)
         if contents is None or contents.dtype != torch.int8 or not contents.numel():
             return False
         users = (user for x in _with_transposes(value) for user in x.consumers())
@@ -95,7 +91,7 @@ class _Packer:
 
     def _pack(self, value: ir.Value) -> ir.Value:
         if value not in self.packed:
-            contents = self._contents(value)
+            contents = self.lowering.builder.contents(value)
             assert contents is not None
             stored = _Int4Tensor(contents)
             kind = ir.TensorType(stored.dtype)

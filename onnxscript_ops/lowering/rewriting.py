@@ -195,3 +195,8 @@ def _hand_on_labels(node: ir.Node, old: ir.Value, new: ir.Value) -> None:
     if held:
         earlier = heir.metadata_props.get("fx_outputs")
         heir.metadata_props["fx_outputs"] = ",".join([earlier, *held] if earlier else held)
+
+
+def readers(value: ir.Value) -> list[ir.Node]:
+    """The nodes that read its elements, and not only its shape."""
+    return [node for node in value.consumers() if node.op_type != "Shape"]

@@ -9,7 +9,7 @@ import onnx_ir as ir
 import torch
 
 from onnxscript_ops.graph import Tensor, is_static, op
-from onnxscript_ops.graph.builder import Builder
+from onnxscript_ops.graph.builder import RESHAPES, Builder
 from onnxscript_ops.graph.schemas import Request
 from onnxscript_ops.lowering.dead_code import is_check
 from onnxscript_ops.lowering.rewriting import rewrite
@@ -50,7 +50,7 @@ def _view(node: ir.Node, weight: torch.Tensor, builder: Builder) -> View | None:
     if node.op_type == "Transpose" and "perm" in node.attributes:
         order = node.attributes["perm"].as_ints()
         return lambda x: x.permute(*order)
-    if node.op_type in ("Reshape", "Squeeze", "Unsqueeze") and weight.is_contiguous():
+    if node.op_type in RESHAPES and weight.is_contiguous():
         result = builder.tensors.get(node.outputs[0])
         if result is not None and result.has_shape and is_static(*result.shape):
             shape = [int(size) for size in result.shape]

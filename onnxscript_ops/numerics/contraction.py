@@ -44,11 +44,18 @@ def matmul(a: Numeric, b: Numeric) -> Numeric:
 @composite("Linear", lambda x, weight, bias: [(x.dtype, [*x.shape[:-1], weight.shape[0]])])
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """x · weightᵀ + bias, for floats. The weight is a matrix, and nothing is statically empty."""
-    if bias is None:
-        return x @ weight.mT
-    if x.ndim == 2:
+    if bias is not None and x.ndim == 2:
         return op.Gemm(x, weight, bias, transB=1, shape=[x.shape[0], weight.shape[0]])
-    return x @ weight.mT + bias
+    return project(x, weight, bias)
+
+
+def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return x @ weight.mT if bias is None else x @ weight.mT + bias
+
+
+def biased(y: Numeric, bias: Numeric | None) -> Numeric:
+    """With a number added to each channel, which is axis 1."""
+    return y if bias is None else y + reshape(bias, [*bias.shape] + [1] * (y.ndim - 2))
 
 
 def times(a: Numeric, b: Numeric) -> Numeric:

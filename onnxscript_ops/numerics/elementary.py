@@ -24,9 +24,8 @@ from onnxscript_ops.graph import (
     where,
 )
 from onnxscript_ops.graph.context import current
+from onnxscript_ops.graph.dtypes import INTEGER_OF_WIDTH
 from onnxscript_ops.numerics.facts import may_hold_nan
-
-_SAME_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def maximum(a: Tensor, b: Any) -> Tensor:
@@ -72,7 +71,7 @@ def signbit(x: Tensor) -> Tensor:
 
 @composite("SignBit", lambda x: [(torch.bool, x.shape)])
 def _sign_of_float(x: Tensor) -> Tensor:
-    return op.BitCast(x, to=_SAME_WIDTH[x.dtype.itemsize], shape=x.shape) < 0
+    return op.BitCast(x, to=INTEGER_OF_WIDTH[x.dtype.itemsize], shape=x.shape) < 0
 
 
 @_sign_of_float.without("BitCast")

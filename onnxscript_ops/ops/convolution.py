@@ -28,6 +28,7 @@ from onnxscript_ops.graph import (
     unsqueeze,
 )
 from onnxscript_ops.numerics import sliding
+from onnxscript_ops.numerics.contraction import biased
 from onnxscript_ops.numerics.sliding import Window, per_axis
 from onnxscript_ops.registry import NATIVE, RESULT, aten, implements
 
@@ -110,11 +111,7 @@ def _layer(
         return squeeze(_layer(real, unsqueeze(x, 0), weight, bias), 0)
     if not isinstance(x, Complex):
         return real(x, weight, bias)
-    return _biased(bilinear(lambda a, b: real(a, b, None), x, weight), bias)
-
-
-def _biased(y: Numeric, bias: Numeric | None) -> Numeric:
-    return y if bias is None else y + reshape(bias, [*bias.shape] + [1] * (y.ndim - 2))
+    return biased(bilinear(lambda a, b: real(a, b, None), x, weight), bias)
 
 
 def _forward(
@@ -122,7 +119,7 @@ def _forward(
 ) -> Tensor:
     shape = [x.shape[0], weight.shape[0], *sliding.counts(x, windows)]
     if 0 in x.shape:
-        return _biased(full(shape, 0, x.dtype), bias)
+        return biased(full(shape, 0, x.dtype), bias)
     if not all(is_static(w.before, w.after) for w in windows):
         x, windows = sliding.padded(x, windows)
     depthwise = groups > 1 and weight.shape[:2] == (groups, 1)
@@ -147,7 +144,7 @@ def _transposed(
     lengths = [w.covered(count) + more for w, count, more in zip(windows, x.shape[2:], extra)]
     shape = [x.shape[0], weight.shape[1] * groups, *lengths]
     if 0 in x.shape:
-        return _biased(full(shape, 0, x.dtype), bias)
+        return biased(full(shape, 0, x.dtype), bias)
     if all(is_static(w.before, more) and more < w.stride for w, more in zip(windows, extra)):
         settings = _attributes(windows, groups)
         return op.ConvTranspose(x, weight, bias, **settings, output_padding=extra, shape=shape)
@@ -157,7 +154,7 @@ def _transposed(
     y = pad(y, {axis: (0, more) for axis, more in enumerate(extra, 2)})
     for axis, (window, length) in enumerate(zip(windows, lengths), 2):
         y = narrow(y, axis, window.before, length)
-    return _biased(y, bias)
+    return biased(y, bias)
 
 
 def _attributes(windows: list[Window], groups: int) -> dict[str, Any]:

@@ -34,10 +34,6 @@ _STORAGE = {torch.uint8: 13, torch.int8: 13, torch.uint16: 21, torch.int16: 21}
 _LONGEST_FUSION = 4
 
 
-def _contents(x: Tensor) -> torch.Tensor | None:
-    return x.weight if x.value is None else x.value
-
-
 @dataclasses.dataclass(frozen=True)
 class Grid:
     """The values `(q - zero) * scale` for q from `low` to `high`, per tensor or along an axis."""
@@ -68,7 +64,7 @@ class Grid:
         """Whether ONNX's operators can hold it in `dtype`."""
         if _STORAGE.get(dtype, math.inf) > opset() or self.zero.is_float:
             return False
-        known = _contents(self.zero)
+        known = self.zero.contents
         numbers = [self.low, self.high, *([] if known is None else known.flatten().tolist())]
         lowest, highest = extremes(dtype)
         return all(isinstance(n, Tensor) or lowest <= n <= highest for n in numbers)

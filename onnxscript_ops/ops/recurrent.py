@@ -28,6 +28,7 @@ from onnxscript_ops.graph import (
     where,
     wide,
 )
+from onnxscript_ops.numerics.contraction import project
 from onnxscript_ops.numerics.moments import affine
 from onnxscript_ops.ops.dropout import dropout as drop
 from onnxscript_ops.registry import RESULT, WIDE, AsIs, aten, implements, when_defined
@@ -43,10 +44,6 @@ class _Weights(NamedTuple):
     input_bias: Tensor | None = None
     hidden_bias: Tensor | None = None
     projection: Tensor | None = None
-
-
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return x @ weight.mT if bias is None else x @ weight.mT + bias
 
 
 def _gates(x: Tensor, count: int) -> list[Tensor]:
@@ -131,7 +128,7 @@ def _layer_as_node(
 def _scan(
     kind: _Kind, x: Tensor, is_real: Tensor | None, state: State, weights: _Weights
 ) -> tuple[Tensor, State]:
-    from_input = _linear(x, weights.input, weights.input_bias)
+    from_input = project(x, weights.input, weights.input_bias)
     recurrent = weights.hidden.mT
     projection = None if weights.projection is None else weights.projection.mT
 
@@ -256,7 +253,7 @@ def _register(kind: _Kind, network_op: Any, cell_op: Any) -> None:
         b_hh: Tensor | None,
     ) -> Tensor | State:
         state = [hx] if isinstance(hx, Tensor) else hx
-        new = kind.step(_linear(x, w_ih, b_ih), _linear(state[0], w_hh, b_hh), state)
+        new = kind.step(project(x, w_ih, b_ih), project(state[0], w_hh, b_hh), state)
         return new[0] if isinstance(hx, Tensor) else new
 
 

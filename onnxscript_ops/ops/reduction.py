@@ -19,7 +19,6 @@ from onnxscript_ops.graph import (
     convert,
     flatten,
     isfinite,
-    isnan,
     op,
     reduce_all,
     reduce_any,
@@ -37,6 +36,7 @@ from onnxscript_ops.numerics import ordering
 from onnxscript_ops.numerics.accumulation import count_over, fold, reduced_shape
 from onnxscript_ops.numerics.elementary import atan2, complex_abs, complex_exp
 from onnxscript_ops.numerics.norms import vector_norm
+from onnxscript_ops.ops.comparison import isnan
 from onnxscript_ops.registry import (
     NATIVE,
     PARTWISE,
@@ -51,10 +51,6 @@ from onnxscript_ops.registry import (
 
 def widened(x: Numeric) -> Numeric:
     return x.to(wide(x.dtype))
-
-
-def is_nan(x: Numeric) -> Tensor:
-    return isnan(x.real) | isnan(x.imag) if isinstance(x, Complex) else isnan(x)
 
 
 @implements(aten.sum.default, aten.sum.dim_IntList, compute=RESULT, complex=NATIVE)
@@ -74,7 +70,7 @@ def sum_to_size(x: Tensor, size: list[Dim]) -> Tensor:
 @implements(aten.nansum.default, compute=RESULT, complex=NATIVE)
 def nansum(x: AsIs, dim: Axes, keepdim: bool) -> Numeric:
     if x.dtype.is_floating_point or x.dtype.is_complex:
-        x = where(is_nan(x), 0, x)
+        x = where(isnan(x), 0, x)
     return sum_(convert(x, call().dtype), dim, keepdim)
 
 
@@ -85,8 +81,8 @@ def mean(x: Numeric, dim: Axes = None, keepdim: bool = False) -> Numeric:
 
 @implements(aten.nanmean.default, compute=WIDE, complex=NATIVE)
 def nanmean(x: Numeric, dim: Axes, keepdim: bool) -> Numeric:
-    count = reduce_sum((~is_nan(x)).to(torch.int64), dim, keepdim)
-    return reduce_sum(where(is_nan(x), 0, x), dim, keepdim) / count.to(x.dtype.to_real())
+    count = reduce_sum((~isnan(x)).to(torch.int64), dim, keepdim)
+    return reduce_sum(where(isnan(x), 0, x), dim, keepdim) / count.to(x.dtype.to_real())
 
 
 @implements(aten.prod.default, aten.prod.dim_int, compute=RESULT, complex=NATIVE)

@@ -9,22 +9,17 @@ import torch
 from onnxscript_ops import graph as g
 from onnxscript_ops.errors import Refusal
 from onnxscript_ops.graph import Dim, Numeric, Tensor, op
+from onnxscript_ops.graph.dtypes import INTEGER_OF_WIDTH
 from onnxscript_ops.numerics.gathering import gather_slices
 from onnxscript_ops.numerics.scattering import scatter
 from onnxscript_ops.registry import NATIVE, RESULT, AsIs, aten, call, implements
-
-_INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def example_of(size: Any) -> int | None:
-    """What a fake tensor's size or stride was in the example inputs."""
-    return size if isinstance(size, int) else size.node.hint
+from onnxscript_ops.torch_adapter.symbols import example
 
 
 def _memory_order() -> list[int]:
     """The axes of the call's first argument, from the outermost in memory to the innermost."""
     fake = call().fake_arguments["self"]
-    sizes, strides = ([example_of(n) for n in numbers] for numbers in (fake.shape, fake.stride()))
+    sizes, strides = ([example(n) for n in numbers] for numbers in (fake.shape, fake.stride()))
     if None in sizes or None in strides:
         raise Refusal("self", "its layout in memory depends on the data", "use indexing instead")
     order = sorted(range(fake.ndim), key=lambda axis: -(strides[axis] or 0))
@@ -105,8 +100,8 @@ def view_dtype(x: Numeric, dtype: torch.dtype) -> Numeric:
         parts = view_dtype(x if x.ndim else g.flatten(x), dtype.to_real())
         count = [parts.shape[-1] // 2] if x.ndim else []
         return g.Complex.unpack(g.reshape(parts, [*parts.shape[:-1], *count, 2]))
-    bits = _reinterpreted(x, _INTEGER_OF_WIDTH[x.dtype.itemsize])
-    return _reinterpreted(_regrouped(bits, _INTEGER_OF_WIDTH[dtype.itemsize]), dtype)
+    bits = _reinterpreted(x, INTEGER_OF_WIDTH[x.dtype.itemsize])
+    return _reinterpreted(_regrouped(bits, INTEGER_OF_WIDTH[dtype.itemsize]), dtype)
 
 
 def _reinterpreted(x: Tensor, dtype: torch.dtype) -> Tensor:

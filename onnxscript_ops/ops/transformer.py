@@ -6,14 +6,11 @@ import torch
 
 from onnxscript_ops.graph import Tensor, full, narrow, op, reduce_mean
 from onnxscript_ops.numerics import attention
+from onnxscript_ops.numerics.contraction import project
 from onnxscript_ops.ops.activation import gelu
 from onnxscript_ops.ops.normalization import layer_norm
 from onnxscript_ops.ops.softmax import spread_mask
 from onnxscript_ops.registry import RESULT, AsIs, aten, implements
-
-
-def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return x @ weight.mT + bias
 
 
 def _multi_head(
@@ -28,7 +25,7 @@ def _multi_head(
     width = projection_in[0].shape[0] // 3
     q, k, v = (
         attention.split_heads(
-            _linear(x, *(narrow(p, 0, index * width, width) for p in projection_in)), heads
+            project(x, *(narrow(p, 0, index * width, width) for p in projection_in)), heads
         )
         for index, x in enumerate(inputs)
     )
@@ -37,7 +34,7 @@ def _multi_head(
         seen = ~spread_mask(mask.to(torch.bool), mask_type)
         scores = scores + attention.as_bias(seen, scores.dtype)
     weights = op.Softmax(scores, axis=-1).to(v.dtype)
-    return _linear(attention.merge_heads(weights @ v), *projection_out), weights
+    return project(attention.merge_heads(weights @ v), *projection_out), weights
 
 
 @implements(aten._native_multi_head_attention.default, compute=RESULT)
@@ -97,8 +94,8 @@ def encoder_layer(
         return _multi_head((x, x, x), num_heads, *projections, mask, mask_type)[0]
 
     def feed_forward(x: Tensor) -> Tensor:
-        hidden = _linear(x, ffn_weight_1, ffn_bias_1)
-        return _linear(
+        hidden = project(x, ffn_weight_1, ffn_bias_1)
+        return project(
             gelu(hidden, "none") if use_gelu else op.Relu(hidden), ffn_weight_2, ffn_bias_2
         )
 

@@ -194,9 +194,9 @@ def common_dtype(operands: Sequence[Any]) -> torch.dtype:
             numbers.append(torch.zeros((), dtype=x.dtype).item())
         else:
             numbers.append(0 if isinstance(x, Size) else x)
-    stand_ins = [torch.empty([0] * rank, dtype=tiers[rank]) for rank in sorted(tiers, reverse=True)]
-    dtype = stand_ins[0].dtype if stand_ins else torch.bool
-    for other in [*stand_ins[1:], *numbers]:
+    empties = [torch.empty([0] * rank, dtype=tiers[rank]) for rank in sorted(tiers, reverse=True)]
+    dtype = empties[0].dtype if empties else torch.bool
+    for other in [*empties[1:], *numbers]:
         dtype = torch.result_type(torch.empty(0, dtype=dtype), other)
     return dtype
 

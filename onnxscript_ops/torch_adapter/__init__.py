@@ -17,6 +17,7 @@ from onnxscript_ops.torch_adapter.fakes import (
     storage_of,
     trace,
     writing_to_clones,
+    written_storages,
     written_tensors,
 )
 from onnxscript_ops.torch_adapter.scanning import scan

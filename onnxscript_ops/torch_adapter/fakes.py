@@ -72,6 +72,13 @@ def written_tensors(op: Any, args: Any, kwargs: Any) -> list[Any]:
     return [x for x in pytree.tree_leaves([given.get(name) for name in names]) if x is not None]
 
 
+def written_storages(module: torch.fx.GraphModule) -> set[int]:
+    """The memory of the fake tensors that a graph or its subgraphs write to."""
+    graphs = (part.graph for part in module.modules() if isinstance(part, torch.fx.GraphModule))
+    calls = ((node.target, node.args, node.kwargs) for graph in graphs for node in graph.nodes)
+    return {storage_of(x.meta["val"]) for call in calls for x in written_tensors(*call)}
+
+
 def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, FakeTensor) or tensor.is_meta
 

@@ -21,7 +21,7 @@ from onnxscript_ops.registry import aten
 from onnxscript_ops.registry.calls import leaves
 from onnxscript_ops.torch_adapter import symbols
 from onnxscript_ops.torch_adapter.tracing import SELF_CONTAINED
-from onnxscript_ops.translation import assumptions, mutation
+from onnxscript_ops.translation import assumptions
 from onnxscript_ops.translation.conformance import arriving, keep_to_our_sizes, leaving
 from onnxscript_ops.translation.slots import Slot, values
 from onnxscript_ops.translation.translator import Translator
@@ -30,7 +30,6 @@ from onnxscript_ops.translation.translator import Translator
 @dataclasses.dataclass
 class Translated:
     model: ir.Model
-    builder: Builder
     #: The inputs and buffers that the program writes to.
     written: list[str]
 
@@ -45,7 +44,7 @@ def translate(
     on_node: Callable[[], Any] = lambda: None,
 ) -> Translated:
     translator = Translator(builder, torch_adapter.fake_mode_of(program.graph), table)
-    written_storages = _written_storages(program.graph_module)
+    written_storages = torch_adapter.written_storages(program.graph_module)
     translator.has_writes = bool(written_storages)
     translator.aliases_unknown = not just_captured and translator.has_writes
     guards = program.graph_module.meta.get(SELF_CONTAINED)
@@ -85,7 +84,7 @@ def translate(
                 named.append((spec.arg.name or "output", result))
         builder.origin = {**builder.origin, "aten_op": "output"}
         model = assemble(builder, inputs, named)
-    return Translated(model, builder, written)
+    return Translated(model, written)
 
 
 def raise_refusals(translator: Translator) -> None:
@@ -174,13 +173,6 @@ def _input_sizes(slots: Iterable[Any]) -> dict[Any, Dim]:
             if isinstance(size, torch.SymInt):
                 sizes[size.node._expr] = ours
     return sizes
-
-
-def _written_storages(module: torch.fx.GraphModule) -> set[int]:
-    graphs = (part.graph for part in module.modules() if isinstance(part, torch.fx.GraphModule))
-    calls = (node for graph in graphs for node in graph.nodes if mutation.may_write(node.target))
-    written = (x for n in calls for x in torch_adapter.written_tensors(n.target, n.args, n.kwargs))
-    return {torch_adapter.storage_of(x.meta["val"]) for x in written}
 
 
 def _tie_views(

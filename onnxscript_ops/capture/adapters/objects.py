@@ -6,7 +6,6 @@ import contextlib
 import copy
 import dataclasses
 import enum
-import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
@@ -15,6 +14,7 @@ import numpy as np
 import torch
 
 from onnxscript_ops import torch_adapter
+from onnxscript_ops.capture.heap import slots_of
 from onnxscript_ops.torch_adapter import pytree, trees
 
 _PLAIN = (torch.Tensor, int, float, str, *torch_adapter.SYMBOLS)
@@ -156,14 +156,8 @@ def _parts(x: Any) -> dict[Any, Any]:
     is_code = inspect.isroutine(x) or inspect.isclass(x) or inspect.ismodule(x)
     if is_code or isinstance(x, torch.nn.Module | enum.Enum):
         return {}
-    names = [*getattr(x, "__dict__", ()), *_slots(x.__class__)]
+    names = [*getattr(x, "__dict__", ()), *slots_of(x.__class__)]
     return {name: getattr(x, name) for name in names if hasattr(x, name)}
-
-
-@functools.cache
-def _slots(kind: type) -> list[str]:
-    members = inspect.getmembers_static(kind, inspect.ismemberdescriptor)
-    return [name for name, _ in members if not name.startswith("__")]
 
 
 def _has_tensors(tree: Any) -> bool:

@@ -28,10 +28,7 @@ def stored_tensors(program: ExportedProgram) -> Iterator[tuple[torch.fx.Node, to
 
 def written_in_place(program: ExportedProgram) -> set[int]:
     """The memory of those that it writes to."""
-    parts = (x for x in program.graph_module.modules() if isinstance(x, torch.fx.GraphModule))
-    calls = ((node.target, node.args, node.kwargs) for part in parts for node in part.graph.nodes)
-    targets = (x for call in calls for x in torch_adapter.written_tensors(*call))
-    written = {storage_of(x.meta["val"]) for x in targets}
+    written = torch_adapter.written_storages(program.graph_module)
     pairs = stored_tensors(program)
     return {storage_of(x) for node, x in pairs if storage_of(node.meta["val"]) in written}
 

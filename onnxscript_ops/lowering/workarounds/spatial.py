@@ -25,11 +25,8 @@ from onnxscript_ops.graph import (
 )
 from onnxscript_ops.lowering.legalization import kernel, workaround
 from onnxscript_ops.numerics import interpolation, sliding
+from onnxscript_ops.numerics.contraction import biased
 from onnxscript_ops.numerics.resampling import TRIANGLE, neighbours
-
-
-def _biased(y: Tensor, bias: Tensor | None) -> Tensor:
-    return y if bias is None else y + reshape(bias, [*bias.shape] + [1] * (y.ndim - 2))
 
 
 def _interleaved(x: Tensor, rank: int) -> Tensor:
@@ -53,7 +50,7 @@ def conv_as_product(
     taps = permute(taps, [0, 1, *range(2, taps.ndim, 2), *range(3, taps.ndim, 2)])
     columns = reshape(taps, [batch, group, product(member), product(counts)])
     y = reshape(weight, [group, filters // group, product(member)]) @ columns
-    return _biased(reshape(y, [batch, filters, *counts]), bias)
+    return biased(reshape(y, [batch, filters, *counts]), bias)
 
 
 @workaround("ConvTranspose")
@@ -74,7 +71,7 @@ def conv_transpose_as_product(
     taps = _interleaved(reshape(taps, [batch, group * filters, *sizes, *counts]), len(sizes))
     extra = output_padding or [0] * len(sizes)
     lengths = [w.covered(count) + more for w, count, more in zip(windows, counts, extra)]
-    return _biased(sliding.overlap_add(taps, windows, lengths), bias)
+    return biased(sliding.overlap_add(taps, windows, lengths), bias)
 
 
 @workaround("Col2Im")
@@ -189,4 +186,4 @@ def deform_conv_by_gathering(
     member = product(weight.shape[1:])
     columns = reshape(found, [batch, group, member, product(counts)])
     y = reshape(weight, [group, filters // group, member]) @ columns
-    return _biased(reshape(y, [batch, filters, *counts]), bias)
+    return biased(reshape(y, [batch, filters, *counts]), bias)

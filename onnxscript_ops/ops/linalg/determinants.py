@@ -29,6 +29,7 @@ from onnxscript_ops.numerics.linalg.stacks import (
     shaped,
     total,
 )
+from onnxscript_ops.ops import rounding
 from onnxscript_ops.ops.linalg.factorizations import lu_factor_ex
 from onnxscript_ops.registry import COMMON, NATIVE, aten, call, implements
 
@@ -57,13 +58,8 @@ def slogdet(a: Numeric) -> tuple[Numeric, Tensor]:
     batch = Batch(a)
     pivots = _signed_pivots(batch.square(a))
     sizes = norms.magnitude(pivots)
-    signs = pivots / nonzero(sizes) if isinstance(pivots, Complex) else _sign(pivots)
+    signs = pivots / nonzero(sizes) if isinstance(pivots, Complex) else rounding.sign(pivots)
     return batch.number(_product(signs)), batch.number(total(op.Log(sizes), ROWS))
-
-
-def _sign(x: Tensor) -> Tensor:
-    """As `torch.sign`: 0 for NaN."""
-    return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
 @implements(aten.logdet.default, compute=COMMON, complex=NATIVE)

@@ -21,9 +21,10 @@ from typing import Any
 import torch
 
 import onnxscript_ops
+from benchmarks import operators
 from benchmarks.case import Case, Function, apart, feed, load, one_call, quieten
 
-GROUPS = ("blocks", "models", "peers")
+GROUPS = ("blocks", "models", "peers", "operators")
 COLUMNS = ("latency", "export", "memory", "nodes", "vs_eager")
 SESSIONS = 4  # each lays its buffers out differently, which alone can move a time by 30%
 ROUNDS, ROUND_SECONDS = 4, 0.05
@@ -111,6 +112,9 @@ def main() -> None:
     for group in [options.group] if options.group else GROUPS:
         if group == "peers":
             failed |= not beside_peers(options.only)
+            continue
+        if group == "operators":
+            operators.report(options.only)
             continue
         print(group, *COLUMNS, sep="\t")
         rows = []

@@ -93,10 +93,8 @@ def timed(call: str) -> tuple[float, float] | None:
     return best_time(ours), best_time(functools.partial(function, *args))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.operators", description=__doc__)
-    parser.add_argument("--only", default="", help="a regular expression on the call")
-    only = parser.parse_args().only
+def report(only: str) -> None:
+    """Print a row for each call that matches the regular expression."""
     quieten()
     torch.manual_seed(0)
     calls = [call.strip() for call in CALLS.split(";")] + elementwise_calls()
@@ -110,4 +108,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.operators", description=__doc__)
+    parser.add_argument("--only", default="", help="a regular expression on the call")
+    report(parser.parse_args().only)

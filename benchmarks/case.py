@@ -27,6 +27,18 @@ class Function(torch.nn.Module):
         return self.function(*args)
 
 
+class Wrapped(torch.nn.Module):
+    """A model behind `call(model, *tensors)`."""
+
+    def __init__(self, model: Any, call: Callable[..., Any]) -> None:
+        super().__init__()
+        self.model, self.call = model, call
+        self.eval()
+
+    def forward(self, *args: Any) -> Any:
+        return self.call(self.model, *args)
+
+
 @dataclasses.dataclass
 class Case:
     """A model, the inputs it is traced with, and further inputs that the same graph must serve."""

@@ -24,7 +24,7 @@ import torch
 import transformers
 
 import onnxscript_ops
-from benchmarks.case import feed, load, quieten
+from benchmarks.case import Wrapped, feed, load, quieten
 from benchmarks.cases import models
 
 Rows = Iterator[tuple[str, float]]
@@ -77,7 +77,7 @@ def _minilm() -> tuple[torch.nn.Module, tuple[Any, ...], Any]:
         return model(ids, attention_mask=mask, token_type_ids=kinds).last_hidden_state
 
     bert = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
-    return models.Wrapped(bert, call), _sentences(2, 24), ((models.BATCH_SEQ,) * 3,)
+    return Wrapped(bert, call), _sentences(2, 24), ((models.BATCH_SEQ,) * 3,)
 
 
 def _sentences(batch: int, length: int) -> tuple[torch.Tensor, ...]:

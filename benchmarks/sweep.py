@@ -138,9 +138,7 @@ class Positional(torch.nn.Module):
 
     def forward(self, *args: torch.Tensor) -> list[torch.Tensor]:
         results = self.model(**dict(zip(self.names, args)), **self.options)
-        if (
-            "llava" in self.model.config.model_type
-        ):  # its other results have a tensor for each image
+        if "llava" in self.model.config.model_type:  # its other results go image by image
             return [results.last_hidden_state]
         return tensors([x for name, x in results.items() if name != "past_key_values"])
 

@@ -5,22 +5,10 @@ import transformers
 from torch.export import Dim
 from transformers.audio_utils import mel_filter_bank
 
-from benchmarks.case import Case
+from benchmarks.case import Case, Wrapped
 
 DYN = Dim.DYNAMIC
 BATCH_SEQ = {0: DYN, 1: DYN}
-
-
-class Wrapped(torch.nn.Module):
-    """A pretrained model behind `call(model, *tensors)`."""
-
-    def __init__(self, model, call):
-        super().__init__()
-        self.model, self.call = model, call
-        self.eval()
-
-    def forward(self, *args):
-        return self.call(self.model, *args)
 
 
 def pretrained(auto, name, call, feeds, shapes, tolerance=1e-3):

@@ -8,20 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from benchmarks.case import Case
+from benchmarks.case import Case, Wrapped
 from benchmarks.verdicts import axes_that_vary
 
 IMAGE_SIZES = [(1, 64, 96), (2, 96, 64), (1, 128, 160)]
-
-
-class Called(nn.Module):
-    def __init__(self, model: Any, call: Callable[..., Any]) -> None:
-        super().__init__()
-        self.model, self.call = model, call
-        self.eval()
-
-    def forward(self, *args: Any) -> Any:
-        return self.call(self.model, *args)
 
 
 def images(batch: int, *size: int) -> tuple[torch.Tensor]:
@@ -35,7 +25,7 @@ def case(
     call: Callable[..., Any] = lambda model, *args: model(*args),
 ) -> Case:
     """It is traced at the first of the sizes. The axes that differ among them are dynamic."""
-    called, feeds = Called(model, call), [feed(*size) for size in sizes]
+    called, feeds = Wrapped(model, call), [feed(*size) for size in sizes]
     _enliven(called, feeds[1])
     axes = tuple(map(axes_that_vary, zip(*feeds)))
     return Case(called, feeds[0], feeds[1:], (axes,), rtol=2e-3)

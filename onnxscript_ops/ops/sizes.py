@@ -116,8 +116,7 @@ def power(a: Scalar, b: Scalar) -> Scalar:
     if isinstance(a, Size) and isinstance(b, int):
         return a**b
     # It is exact up to 2**53, and Python's is a float if the exponent is negative.
-    result = operator.pow(constant(a, torch.float64), constant(b, torch.float64))
-    return result
+    return constant(a, torch.float64) ** constant(b, torch.float64)
 
 
 @implements(operator.lshift)

@@ -127,9 +127,8 @@ def stem_of(op):
 def stems(name):
     """The names that an entry's operator goes by."""
     info = database().get(name)
-    if info is None or name.startswith(
-        ("masked.", "sparse.")
-    ):  # other operators, under familiar names
+    # These two are other operators, under familiar names.
+    if info is None or name.startswith(("masked.", "sparse.")):
         return frozenset()
     names = [info.name, info.aten_name, *(alias.name for alias in info.aliases)]
     return frozenset(map(stem, names))

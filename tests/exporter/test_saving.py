@@ -117,9 +117,8 @@ def test_ctrl_c_between_the_two_files_leaves_a_whole_model(tmp_path, earlier, mo
             signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(os, "replace", interrupted)
-    previous = signal.signal(
-        signal.SIGINT, signal.default_int_handler
-    )  # a background job ignores it
+    # A background job ignores the signal.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
             export(model, X, tmp_path / "model.onnx")

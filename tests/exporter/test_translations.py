@@ -125,7 +125,7 @@ def test_an_axis_that_the_model_fixes_is_not_made_static_unnoticed():
         export(lambda x: x.view(4), torch.ones(4), dynamic_shapes=({0: torch.export.Dim("n")},))
 
 
-def test_a_users_operator_serves_all_three_doors():
+def test_a_users_operator_serves_every_entry_point():
     @implements(first_unknown, compute="wide")
     def translate(x, factor):
         return opset18.Sin(x) * factor

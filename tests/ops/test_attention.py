@@ -12,11 +12,6 @@ sdpa = F.scaled_dot_product_attention
 SETTINGS = [{}, {"opset_version": 14}, {"opset_version": 23}, {"opset_version": 24}]
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
 def qkv(batch=2, heads=4, key_heads=4, queries=3, keys=5):
     return torch.randn(batch, heads, queries, 8), *torch.randn(2, batch, key_heads, keys, 8)
 

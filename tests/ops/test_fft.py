@@ -7,11 +7,6 @@ fft = torch.fft
 TOLERANCE = {torch.float32: 2e-5, torch.float64: 1e-10}
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
 def transforms(x, dim):
     spectrum = fft.rfft(x, dim=dim, norm="ortho")
     z = torch.complex(x, x.flip(dim))

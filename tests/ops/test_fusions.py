@@ -6,11 +6,6 @@ from tests.ops.optimized import runtime_op_types
 from tests.support import DYNAMIC, check, op_types
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
 def rms(x, dim=-1):
     return x * torch.rsqrt(x.pow(2).mean(dim, keepdim=True) + 0.1)
 

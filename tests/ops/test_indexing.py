@@ -11,11 +11,6 @@ from tests.support import DYNAMIC, EXACT, check, export, op_types, run
 NAN, INF = torch.nan, torch.inf
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def replayed(model, *shapes, **options):
     """Check a function of one tensor, with every axis dynamic, at several shapes."""
     first, *rest = [(torch.randn(shape),) for shape in shapes]

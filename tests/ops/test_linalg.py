@@ -19,11 +19,6 @@ SHAPES = [(3, 7, 7), (2, 9, 4), (2, 3, 8), (1, 1, 1), (2, 1, 5), (0, 3, 3), (2, 
 SQUARES = [shape for shape in SHAPES if shape[1] == shape[2]]
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def exported(function, *args, dynamic=True, **options):
     """The function as ONNX Runtime computes it."""
     model = export(function, *args, dynamic=dynamic, **options).model

@@ -9,11 +9,6 @@ from tests.support import DYNAMIC, check, export, op_types, run
 DIRECT = "donot_use_mm_for_euclid_dist"
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def test_euclidean_cdist_holds_no_tensor_of_differences():
     program = export(torch.cdist, torch.randn(100, 32), torch.randn(90, 32))
     ranks = {len(value.shape) for node in program.model.graph for value in node.outputs}

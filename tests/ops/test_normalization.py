@@ -13,11 +13,6 @@ from tests.support import DYNAMIC, check, export, op_types, run
 aten = torch.ops.aten
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
 def trained(module):
     for tensor in (*module.parameters(), *module.buffers()):
         if tensor.is_floating_point():

@@ -8,11 +8,6 @@ from tests.support import DYNAMIC, check, export, op_types, run
 ops = torch.onnx.ops
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
 @pytest.mark.parametrize("opset", [18, 23])
 def test_rotary_embedding(opset):
     def model(x, cos, sin, positions):

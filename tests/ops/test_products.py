@@ -8,11 +8,6 @@ from onnxscript_ops import ExportError
 from tests.support import DYNAMIC, EXACT, check, export, op_types
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def test_a_transposed_matrix_times_a_vector():
     """ONNX Runtime's fusion of Transpose and MatMul gets this wrong if it sees the vector."""
     check(lambda a, v: (a.mT @ v, torch.mv(a[0].T, v)), torch.randn(2, 3, 4), torch.randn(3))

@@ -9,11 +9,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:The tensor attributes", "ignore:
 ANY_LENGTH_AND_BATCH = [{0: DYNAMIC, 1: DYNAMIC}]
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
 def check_at_any_size(network, dtype=torch.float32, **options):
     first, *others = (torch.randn(*sizes, 4, dtype=dtype) for sizes in [(2, 5), (1, 1), (7, 3)])
     replay = [(x,) for x in others]

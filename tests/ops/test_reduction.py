@@ -12,11 +12,6 @@ from tests.support import DYNAMIC, EXACT, check, export, op_types, run
 NAN, INF = torch.nan, torch.inf
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def awkward(*shape, dtype=torch.float32):
     values = torch.tensor([NAN, INF, -INF, 0.0, 1.0, 1.0, -2.5, 7.0], dtype=dtype)
     return values[torch.randint(len(values), shape)]

@@ -9,11 +9,6 @@ NAN, INF = torch.nan, torch.inf
 REDUCTIONS = ("sum", "prod", "mean", "amax", "amin")
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def accumulate(base, index, rows):
     return base.index_put((index,), rows, accumulate=True)
 

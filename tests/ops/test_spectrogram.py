@@ -7,11 +7,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:A window was not provided", "ign
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64])
 @pytest.mark.parametrize(
     "options",

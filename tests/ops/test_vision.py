@@ -9,11 +9,6 @@ FLOATS = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 FEATURES_AND_REGIONS = [dict.fromkeys((0, 2, 3), DYNAMIC), {0: DYNAMIC}]
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def boxes(count, dtype):
     """On a coarse lattice, for ties. Some are empty or inverted, and some leave the image."""
     corner = torch.randint(-4, 16, (count, 2))

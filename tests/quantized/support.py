@@ -8,6 +8,8 @@ import onnxscript_ops
 from onnxscript_ops import runtimes
 from tests.support import as_onnx
 
+FLOAT_PRODUCTS = {"Conv", "FusedConv", "Gemm", "FusedGemm", "MatMul", "FusedMatMul"}
+
 
 def randn(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))

@@ -11,6 +11,7 @@ from torch.ao.quantization import quantize_fx
 import onnxscript_ops
 from tests.ops.optimized import runtime_op_types
 from tests.quantized.support import (
+    FLOAT_PRODUCTS,
     Holder,
     assert_equal_but_for_ties,
     export,
@@ -21,12 +22,6 @@ from tests.quantized.support import (
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 IMAGES, OTHERS = randn(2, 4, 9, 9), randn(5, 4, 9, 9, seed=1)
-FLOAT_PRODUCTS = {"Conv", "FusedConv", "Gemm", "FusedGemm", "MatMul", "FusedMatMul"}
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
 
 
 def stubbed(model, qconfig=None):

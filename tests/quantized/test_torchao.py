@@ -11,6 +11,7 @@ from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 import onnxscript_ops
 from tests.ops.optimized import runtime_op_types
 from tests.quantized.support import (
+    FLOAT_PRODUCTS,
     Holder,
     assert_equal_but_for_ties,
     export,
@@ -21,7 +22,6 @@ from tests.quantized.support import (
 from tests.support import op_types
 
 ROWS, OTHERS = randn(2, 3, 96), randn(5, 7, 96, seed=1)
-FLOAT_PRODUCTS = {"Conv", "FusedConv", "Gemm", "FusedGemm", "MatMul", "FusedMatMul"}
 ASYMMETRIC = Q.MappingType.ASYMMETRIC
 CONTRIB = "onnxruntime-contrib"
 
@@ -50,11 +50,6 @@ CONFIGS = {
         "MatMulInteger",
     ),
 }
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
 
 
 def quantized(name, model=None, dtype=torch.float32):

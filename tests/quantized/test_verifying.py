@@ -2,7 +2,6 @@
 
 import onnx_ir as ir
 import pytest
-import torch
 from torch import nn
 
 from onnxscript_ops import runtimes, verify
@@ -25,7 +24,6 @@ def spoil_a_scale(program, op_types):
 
 @pytest.mark.parametrize("target", ["onnxruntime", CONTRIB])
 def test_activations_that_the_kernel_rounds_are_noted_and_hide_no_fault(target):
-    torch.manual_seed(0)
     program = export(model := quantized("int4"), ROWS, target=target)
     report = checked(program, model)
     assert report.headline == "Agrees" and "rounds activations to int8" in report.notes[0]
@@ -35,7 +33,6 @@ def test_activations_that_the_kernel_rounds_are_noted_and_hide_no_fault(target):
 
 
 def test_values_on_the_edge_between_two_levels_are_rounding():
-    torch.manual_seed(0)
     x = randn(4, 4, 32, 32)
     model = converted(nn.Sequential(nn.Conv2d(4, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 3)), x)
     program = export(model, x)

@@ -30,7 +30,8 @@ def judge(build: Callable[[], Case], export: Callable[..., Any]) -> tuple[str, s
         stage = "refused"
         with tempfile.TemporaryDirectory() as folder:  # one protobuf message holds only 2 GB
             path, shapes = os.path.join(folder, "model.onnx"), case.dynamic_shapes
-            program = export(case.model, case.args, path, dynamic_shapes=shapes, verbose=False)
+            model = _alone(case, case.args).model  # a tracer may leave its tensors in the model
+            program = export(model, case.args, path, dynamic_shapes=shapes, verbose=False)
             stage = "broken"
             session = load(path)
         _alone(case, case.args).check(session)

@@ -8,6 +8,7 @@ import torch
 
 from onnxscript_ops.graph import Dim, Numeric, Scalar, Tensor, full, where, wide
 from onnxscript_ops.numerics.draws import uniform
+from onnxscript_ops.ops.activation import leaky_relu
 from onnxscript_ops.registry import NATIVE, WIDE, AsIs, aten, call, implements
 
 #: The value that SELU saturates at, negated.
@@ -76,7 +77,7 @@ def rrelu_with_noise_functional(
     x: Tensor, noise: AsIs, lower: Scalar, upper: Scalar, training: bool
 ) -> tuple[Tensor, Tensor]:
     if not training:
-        return where(x > 0, x, x * ((lower + upper) / 2)), noise
+        return leaky_relu(x, (lower + upper) / 2), noise
     slopes = where(x <= 0, uniform(x.shape, x.dtype) * (upper - lower) + lower, 1)
     return x * slopes, slopes
 

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Sequence
+from typing import Any
 
-from onnxscript_ops.graph import Numeric, axis_of, unsqueeze
+import torch
+
+from onnxscript_ops.errors import Refusal
+from onnxscript_ops.graph import Dim, Numeric, axis_of, checks, is_static, product, unsqueeze
 from onnxscript_ops.numerics.contraction import Term, contract, matmul, times
-from onnxscript_ops.registry import NATIVE, RESULT, aten, implements
+from onnxscript_ops.registry import NATIVE, RESULT, aten, call, implements
+from onnxscript_ops.torch_adapter.symbols import example
 
 
 @implements(aten.einsum.default, compute=RESULT, complex=NATIVE)
@@ -17,7 +23,26 @@ def einsum(equation: str, tensors: Sequence[Numeric], path: Sequence[int] | None
     if not arrow:
         output = "." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
     terms = [Term(x, _labels(s, span)) for x, s, span in zip(tensors, subscripts, spans)]
-    return contract(terms, _labels(output, max(spans)), path or ())
+    kept = _labels(output, max(spans))
+    if tensors[0].dtype == torch.int64 != call().fake_arguments["tensors"][0].dtype:
+        _require_widening([term.labels for term in terms], [x.shape for x in tensors], kept)
+    return contract(terms, kept, path or ())
+
+
+def _require_widening(labels: Sequence[Any], shapes: Sequence[Any], kept: Sequence[Any]) -> None:
+    """PyTorch widens integers to int64 only if it sums over an axis that one operand alone has."""
+
+    def summed_alone(shapes: Sequence[Any]) -> Dim:
+        axes = [{a: n for a, n in zip(*each) if n != 1} for each in zip(labels, shapes)]
+        owners = Counter(a for each in axes for a in each if a not in kept)
+        return product([n for each in axes for a, n in each.items() if owners[a] == 1])
+
+    examples = [[example(n) for n in x.shape] for x in call().fake_arguments["tensors"]]
+    if all(None not in shape for shape in examples) and summed_alone(examples) == 1:
+        if not is_static(summed_alone(shapes)):
+            reason = "the result's dtype depends on whether a dynamic axis is 1, as in the example"
+            raise Refusal("tensors", reason, "cast the operands to int64")
+    checks.require_unequal(summed_alone(shapes), 1)
 
 
 def _labels(subscript: str, span: int) -> list[Hashable]:

@@ -9,10 +9,12 @@ import torch
 
 from onnxscript_ops.graph import (
     Axes,
+    Complex,
     Numeric,
     Scalar,
     Tensor,
     abs_squared,
+    arange,
     checks,
     conj,
     constant,
@@ -130,11 +132,16 @@ def _covariance(x: Numeric, correction: int, fweights: AsIs, aweights: AsIs) -> 
     lost: Scalar = correction
     if aweights is not None and correction:
         lost = correction * reduce_sum(weight * given[-1]) / total
-    return centred @ conj(centred * weight).mT / _freedom(total, lost, real)
+    products = centred @ conj(centred * weight).mT
+    if isinstance(products, Complex):  # a variance is real, however its terms were rounded
+        place = arange(x.shape[0])
+        products = Complex(products.real, products.imag * (place[:, None] != place).to(real))
+    return products / _freedom(total, lost, real)
 
 
 def _squeezed(matrix: Numeric) -> Numeric:
     if not call().fake_result.ndim:
+        checks.require_equal(matrix.shape[0], 1)
         return reshape(matrix, [])
     checks.require_unequal(matrix.shape[0], 1)
     return matrix

@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 from torch._subclasses import fake_impls
 
+from onnxscript_ops.torch_adapter import symbols
 from onnxscript_ops.torch_adapter.patches import kernels_installed, patch
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -35,7 +36,8 @@ def _covariance(x: torch.Tensor, **options: Any) -> torch.Tensor:
     dtype = torch.result_type(x, 1.0)
     if (weights := options.get("aweights")) is not None:
         dtype = torch.promote_types(dtype, weights.dtype)
-    return torch.empty((variables, variables), dtype=dtype, device=x.device).squeeze()
+    is_one = symbols.example(variables) == 1
+    return torch.empty(() if is_one else (variables, variables), dtype=dtype, device=x.device)
 
 
 def _chain(factors: list[torch.Tensor]) -> torch.Tensor:

@@ -90,3 +90,10 @@ def topk(call, values, indices):
     if not call["sorted"]:
         found = [x.sort(call["dim"]).values for x in found]
     return found if repeats is None else [*found, repeats]
+
+
+@compared_by(*(getattr(aten, f"max_pool{rank}d_with_indices").default for rank in (1, 2, 3)))
+def max_pool(call, values, indices):
+    """A dilated window may lie wholly in the padding, and then has no element to point to."""
+    reached = call.run([torch.zeros(call["self"].shape)])[0] == 0
+    return values, indices.where(reached, -1)

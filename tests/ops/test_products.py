@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from onnxscript_ops import ExportError
-from tests.support import DYNAMIC, EXACT, check, export, op_types
+from onnxscript_ops.runtimes import RunError
+from tests.support import DYNAMIC, EXACT, check, export, op_types, run
 
 
 def test_a_transposed_matrix_times_a_vector():
@@ -133,3 +134,11 @@ def test_scaled_mm_of_float8():
     check(function, a, b, scale, opset_version=21)
     with pytest.raises(ExportError, match="scale_result"):
         export(lambda a, b, s: function(a, b, s, scale_result=s), a, b, scale, opset_version=21)
+
+
+def test_an_integer_einsum_stops_where_pytorch_would_give_another_dtype():
+    a, b = torch.randint(99, (2, 3), dtype=torch.int8), torch.randint(99, (4,), dtype=torch.int8)
+    with pytest.warns(UserWarning, match="!= 1"):
+        program = check(lambda a, b: torch.einsum("ik,j->ij", a, b), a, b, dynamic=True)
+    with pytest.raises(RunError, match="assumption"):
+        run(program, a[:, :1].contiguous(), b)

@@ -276,3 +276,9 @@ def test_a_long_static_scan(length):
         return x.cummax(1), x.cummin(-2), (1 + x / 9).cumprod(1), x.logcumsumexp(1)
 
     check(model, torch.randn(2, length, 3).round(decimals=1))
+
+
+@pytest.mark.filterwarnings("ignore:The graph stops")
+def test_the_covariance_of_one_variable_is_a_number_though_its_axis_is_dynamic():
+    more = replays(torch.randn, (1, 9))
+    check(lambda x: (x.cov(), x.corrcoef()), torch.randn(1, 5), dynamic=True, replay=more)

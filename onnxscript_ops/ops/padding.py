@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from onnxscript_ops import graph as g
-from onnxscript_ops.graph import Dim, Numeric, Scalar, size_max
+from onnxscript_ops.errors import Refusal
+from onnxscript_ops.graph import Dim, Numeric, Scalar, checks, size_max
 from onnxscript_ops.numerics.windows import pad_edges
 from onnxscript_ops.registry import NATIVE, aten, implements
 
@@ -51,7 +52,14 @@ def replication_pad(x: Numeric, padding: list[Dim]) -> Numeric:
 @implements(aten._pad_circular.default, complex=NATIVE)
 def circular_pad(x: Numeric, pad: list[Dim]) -> Numeric:
     """Unlike the other two, it repeats only what cropping has left."""
-    return pad_edges(_cropped(x, pad), _widths(pad, 1), "circular")
+    left = _cropped(x, pad)
+    for axis, ends in enumerate(zip(pad[::2], pad[1::2]), 1):
+        if g.is_static(*ends) and min(ends) < 0 < max(ends):
+            if left.shape[-axis] == 0:
+                reason = "it crops a whole axis, so that PyTorch's result is uninitialised"
+                raise Refusal("pad", reason, "crop less")
+            checks.require_unequal(left.shape[-axis], 0)
+    return pad_edges(left, _widths(pad, 1), "circular")
 
 
 @implements(aten.pad.default, complex=NATIVE)

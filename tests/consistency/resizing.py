@@ -71,7 +71,9 @@ def _free_axes(call):
 
 
 def _weights(call):
-    """Recurrent networks and batch norms have kernels that do not check these sizes."""
+    """Recurrent networks, batch norms and cdist's gradient do not check these sizes."""
+    if "cdist_backward" in call.op.name():
+        return [call["grad"]]
     if "batch_norm" in call.op.name():
         return [x for x in call.tensors if x.ndim == 1]
     return call.arguments.get("params", ())

@@ -286,3 +286,15 @@ def test_indexing_by_ranges_in_order_needs_no_gather(read, gathers):
 @pytest.mark.parametrize("shape", [(3, 4), (2, 1), (3, 0)])
 def test_take_along_dim_wraps_any_index(shape):
     check(lambda x, i: x.take_along_dim(i, 1), torch.randn(shape), torch.randint(-20, 20, shape))
+
+
+def test_circular_padding_stops_where_cropping_leaves_nothing_to_repeat():
+    def model(x):
+        return F.pad(x, (-1, 1), "circular")
+
+    with pytest.warns(UserWarning, match="!= 0"):
+        program = check(model, torch.randn(1, 2, 4), dynamic=True)
+    with pytest.raises(RunError, match="assumption"):
+        run(program, torch.randn(1, 2, 1))
+    with pytest.raises(ExportError, match="crops a whole axis"):
+        export(model, torch.randn(1, 2, 1))

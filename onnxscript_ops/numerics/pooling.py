@@ -52,8 +52,10 @@ def _pooled_shape(x: Tensor, windows: Sequence[Window]) -> list[Dim]:
 @composite("WindowMaxima", lambda x, windows: [(x.dtype, _pooled_shape(x, windows))])
 def window_maxima(x: Tensor, *, windows: Sequence[Window]) -> Tensor:
     """Right for NaN, which MaxPool may drop, and for -inf, which its kernels may make finite."""
-    maxima = _plain_maxima(x, windows)
     may_miss_the_input = any(w.dilation > 1 and (w.before or w.after) for w in windows)
+    if may_miss_the_input and not x.is_float:  # a kernel of a wider type has another lowest number
+        return _maxima_of_taps(x, windows)
+    maxima = _plain_maxima(x, windows)
     if not x.is_float or not (may_hold_nan(x) or may_miss_the_input):
         return maxima
     if x.dtype != torch.float32 or _overhangs(windows) or any(w.dilation > 1 for w in windows):
@@ -70,10 +72,12 @@ def window_maxima(x: Tensor, *, windows: Sequence[Window]) -> Tensor:
 
 
 def _plain_maxima(x: Tensor, windows: Sequence[Window]) -> Tensor:
-    if _overhangs(windows):
-        taps = sliding.taps(x, windows, extremes(x.dtype)[0])
-        return reduce_max(taps, sliding.tap_axes(len(windows)))
-    return pool("MaxPool", x, windows)
+    return _maxima_of_taps(x, windows) if _overhangs(windows) else pool("MaxPool", x, windows)
+
+
+def _maxima_of_taps(x: Tensor, windows: Sequence[Window]) -> Tensor:
+    taps = sliding.taps(x, windows, extremes(x.dtype)[0])
+    return reduce_max(taps, sliding.tap_axes(len(windows)))
 
 
 def _overhangs(windows: Sequence[Window]) -> bool:

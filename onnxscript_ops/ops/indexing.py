@@ -7,7 +7,7 @@ import dataclasses
 import torch
 
 from onnxscript_ops import graph as g
-from onnxscript_ops.graph import Dim, Numeric, Tensor, op, product, replaced
+from onnxscript_ops.graph import Dim, Numeric, Tensor, checks, op, product, replaced
 from onnxscript_ops.numerics.gathering import (
     counts_from_zero,
     gather_slices,
@@ -132,7 +132,9 @@ def take(x: Numeric, index: Index) -> Numeric:
 
 @implements(aten.gather.default, complex=PARTWISE)
 def gather(x: Tensor, dim: int, index: Index) -> Tensor:
-    if 0 in index.shape:
+    if has_other_rank := max(index.ndim, 1) != max(x.ndim, 1):
+        checks.require_equal(index.numel, 0)  # PyTorch takes no other such index
+    if has_other_rank or 0 in index.shape:
         return g.full(index.shape, 0, x.dtype)
     if x.ndim == 0 or index.ndim == 0:
         return take(x, index)

@@ -298,3 +298,8 @@ def test_circular_padding_stops_where_cropping_leaves_nothing_to_repeat():
         run(program, torch.randn(1, 2, 1))
     with pytest.raises(ExportError, match="crops a whole axis"):
         export(model, torch.randn(1, 2, 1))
+
+
+@pytest.mark.filterwarnings("ignore:The graph stops")
+def test_an_empty_index_of_gather_may_have_any_rank():
+    check(lambda x, i: x.gather(0, i), torch.randn(5), torch.zeros(2, 0).long(), dynamic=True)

@@ -111,3 +111,8 @@ def test_unpooling_undoes_pooling_at_any_size():
         return F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2)
 
     check(model, torch.randn(2, 3, 8, 6), replay=[(torch.randn(1, 3, 2, 10),)], dynamic=IMAGE)
+
+
+@pytest.mark.parametrize("dtype", [torch.int16, torch.int32], ids=str)
+def test_a_window_wholly_in_the_padding_gives_the_lowest_integer(dtype):
+    check(lambda x: F.max_pool2d(x, 2, 1, 1, 2), torch.ones(1, 1, 1, 1, dtype=dtype), **EXACT)

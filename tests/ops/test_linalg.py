@@ -305,3 +305,9 @@ def test_a_chain_of_matrices_with_every_axis_dynamic(multiply):
 
     program, others = exported(product, *chain(2, 3, 4, 5, 6)), chain(3, 1, 5, 2, 4)
     torch.testing.assert_close(program(*others), [product(*others)])
+
+
+@pytest.mark.skipif(not hasattr(torch.ops.aten, "cholesky"), reason="this PyTorch lacks it")
+def test_the_old_cholesky_keeps_the_shape_of_an_empty_tensor():
+    replay = [(torch.ones(0, 5, 1, dtype=torch.float64),)]
+    check(torch.cholesky, definite(2, 5, torch.float64), dynamic=True, replay=replay)

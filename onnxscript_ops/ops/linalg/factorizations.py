@@ -12,6 +12,7 @@ from onnxscript_ops.graph import (
     full,
     narrow,
     pad,
+    reshape,
     size_min,
     unsqueeze,
     where,
@@ -81,7 +82,9 @@ def cholesky_ex(a: Numeric, upper: bool, check_errors: bool = False) -> tuple[Nu
 
 @implements(aten.linalg_cholesky.default, *if_present("cholesky"), compute=COMMON, complex=NATIVE)
 def cholesky(a: Numeric, upper: bool) -> Numeric:
-    return cholesky_ex(a, upper)[0]
+    factor = cholesky_ex(a, upper)[0]
+    # `torch.cholesky` takes an empty tensor of any shape.
+    return factor if factor.shape == a.shape else reshape(factor, a.shape)
 
 
 @implements(aten.linalg_ldl_factor_ex.default, compute=COMMON, complex=NATIVE)

@@ -56,7 +56,7 @@ def window_maxima(x: Tensor, *, windows: Sequence[Window]) -> Tensor:
     if may_miss_the_input and not x.is_float:  # a kernel of a wider type has another lowest number
         return _maxima_of_taps(x, windows)
     maxima = _plain_maxima(x, windows)
-    if not x.is_float or not (may_hold_nan(x) or may_miss_the_input):
+    if not (may_hold_nan(x) or may_miss_the_input):
         return maxima
     if x.dtype != torch.float32 or _overhangs(windows) or any(w.dilation > 1 for w in windows):
         worst = _plain_maxima(where(isnan(x), 2, (x > -torch.inf).to(x.dtype)), windows)

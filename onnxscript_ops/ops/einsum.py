@@ -38,11 +38,11 @@ def _require_widening(labels: Sequence[Any], shapes: Sequence[Any], kept: Sequen
         return product([n for each in axes for a, n in each.items() if owners[a] == 1])
 
     examples = [[example(n) for n in x.shape] for x in call().fake_arguments["tensors"]]
-    if all(None not in shape for shape in examples) and summed_alone(examples) == 1:
-        if not is_static(summed_alone(shapes)):
-            reason = "the result's dtype depends on whether a dynamic axis is 1, as in the example"
-            raise Refusal("tensors", reason, "cast the operands to int64")
-    checks.require_unequal(summed_alone(shapes), 1)
+    count, is_known = summed_alone(shapes), all(None not in shape for shape in examples)
+    if not is_static(count) and is_known and summed_alone(examples) == 1:
+        reason = "the result's dtype depends on whether a dynamic axis is 1, as in the example"
+        raise Refusal("tensors", reason, "cast the operands to int64")
+    checks.require_unequal(count, 1)
 
 
 def _labels(subscript: str, span: int) -> list[Hashable]:

@@ -82,9 +82,8 @@ def cholesky_ex(a: Numeric, upper: bool, check_errors: bool = False) -> tuple[Nu
 
 @implements(aten.linalg_cholesky.default, *if_present("cholesky"), compute=COMMON, complex=NATIVE)
 def cholesky(a: Numeric, upper: bool) -> Numeric:
-    factor = cholesky_ex(a, upper)[0]
     # `torch.cholesky` takes an empty tensor of any shape.
-    return factor if factor.shape == a.shape else reshape(factor, a.shape)
+    return reshape(cholesky_ex(a, upper)[0], a.shape)
 
 
 @implements(aten.linalg_ldl_factor_ex.default, compute=COMMON, complex=NATIVE)

@@ -21,7 +21,7 @@ from onnxscript_ops.graph.values import constant
 
 #: The keys in a check's metadata. `CAUSE` says who made the condition.
 CONDITION, CAUSE = "assumption", "assumption_cause"
-ASSUMED = "assumed by the capture"
+ASSUMED, ASSERTED = "assumed by the capture", "asserted by the model"
 
 
 def token() -> Tensor | None:
@@ -61,9 +61,15 @@ def require_unequal(size: Dim, value: int) -> None:
         _check_once(lambda: size.tensor() != value, f"{formula(size)} != {value}")
 
 
-def _check_once(condition: Callable[[], Tensor], text: str) -> None:
+def assert_non_negative(size: Dim) -> None:
+    """For what PyTorch needs too, so that the export has nothing to warn of."""
+    if isinstance(size, Size) and not non_negative(size):
+        _check_once(lambda: size.tensor() >= 0, f"{formula(size)} >= 0", ASSERTED)
+
+
+def _check_once(condition: Callable[[], Tensor], text: str, cause: str = ASSUMED) -> None:
     if not current().memo.get(text):
-        check(condition(), text)
+        check(condition(), text, cause)
         current().memo[text] = True
 
 

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import itertools
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import torch
 
 from onnxscript_ops.errors import Refusal
-from onnxscript_ops.graph import Dim, Numeric, axis_of, checks, is_static, product, unsqueeze
+from onnxscript_ops.graph import Dim, Numeric, axis_of, checks, is_static, unsqueeze
 from onnxscript_ops.numerics.contraction import Term, contract, matmul, times
 from onnxscript_ops.registry import NATIVE, RESULT, aten, call, implements
 from onnxscript_ops.torch_adapter.symbols import example
+
+_WIDENED_BY_SUMS = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32}
 
 
 @implements(aten.einsum.default, compute=RESULT, complex=NATIVE)
@@ -24,25 +26,33 @@ def einsum(equation: str, tensors: Sequence[Numeric], path: Sequence[int] | None
         output = "." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
     terms = [Term(x, _labels(s, span)) for x, s, span in zip(tensors, subscripts, spans)]
     kept = _labels(output, max(spans))
-    if tensors[0].dtype == torch.int64 != call().fake_arguments["tensors"][0].dtype:
-        _require_widening([term.labels for term in terms], [x.shape for x in tensors], kept)
+    given = {x.dtype for x in call().fake_arguments["tensors"]}
+    if len(terms) > 1 and given <= _WIDENED_BY_SUMS:
+        _require_same_dtype(terms, kept)
     return contract(terms, kept, path or ())
 
 
-def _require_widening(labels: Sequence[Any], shapes: Sequence[Any], kept: Sequence[Any]) -> None:
-    """PyTorch widens integers to int64 only if it sums over an axis that one operand alone has."""
-
-    def summed_alone(shapes: Sequence[Any]) -> Dim:
-        axes = [{a: n for a, n in zip(*each) if n != 1} for each in zip(labels, shapes)]
-        owners = Counter(a for each in axes for a in each if a not in kept)
-        return product([n for each in axes for a, n in each.items() if owners[a] == 1])
-
-    examples = [[example(n) for n in x.shape] for x in call().fake_arguments["tensors"]]
-    count, is_known = summed_alone(shapes), all(None not in shape for shape in examples)
-    if not is_static(count) and is_known and summed_alone(examples) == 1:
+def _require_same_dtype(terms: Sequence[Term], kept: Sequence[Hashable]) -> None:
+    """PyTorch gives int64 if it sums over an axis whose size is 1 in every operand but one."""
+    fakes = call().fake_arguments["tensors"]
+    summed: dict[Hashable, list[tuple[Dim, bool]]] = defaultdict(list)
+    for term, fake in zip(terms, fakes):
+        for label, size in dict(zip(term.labels, fake.shape)).items():
+            if label not in kept and term.size(label) != 1:
+                summed[label].append((term.size(label), example(size) == 1))
+    if is_static(*(size for axes in summed.values() for size, _ in axes)):
+        return
+    alone = [axes for axes in summed.values() if sum(not is_one for _, is_one in axes) == 1]
+    if bool(alone) != (call().fake_result.dtype == torch.int64):
         reason = "the result's dtype depends on whether a dynamic axis is 1, as in the example"
         raise Refusal("tensors", reason, "cast the operands to int64")
-    checks.require_unequal(count, 1)
+    if alone:
+        for size, is_one in min(alone, key=lambda axes: sum(not is_static(n) for n, _ in axes)):
+            (checks.require_equal if is_one else checks.require_unequal)(size, 1)
+        return
+    for axes in summed.values():
+        for (size, _), (other, _) in itertools.pairwise(axes):
+            checks.require_equal(size - other, 0)
 
 
 def _labels(subscript: str, span: int) -> list[Hashable]:

@@ -54,11 +54,13 @@ def circular_pad(x: Numeric, pad: list[Dim]) -> Numeric:
     """Unlike the other two, it repeats only what cropping has left."""
     left = _cropped(x, pad)
     for axis, ends in enumerate(zip(pad[::2], pad[1::2]), 1):
-        if g.is_static(*ends) and min(ends) < 0 < max(ends):
-            if left.shape[-axis] == 0:
-                reason = "it crops a whole axis, so that PyTorch's result is uninitialised"
-                raise Refusal("pad", reason, "crop less")
-            checks.require_unequal(left.shape[-axis], 0)
+        if 0 in ends or left.shape[-axis] == x.shape[-axis]:
+            continue  # one end must be cropped, and the other added to
+        spare = left.shape[-axis] - size_max(*ends)
+        if isinstance(spare, int) and spare < 0:
+            reason = "it crops what it has to repeat, so that PyTorch's result is undefined"
+            raise Refusal("pad", reason, "crop less")
+        checks.assert_non_negative(spare)
     return pad_edges(left, _widths(pad, 1), "circular")
 
 

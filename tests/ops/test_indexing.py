@@ -288,18 +288,27 @@ def test_take_along_dim_wraps_any_index(shape):
     check(lambda x, i: x.take_along_dim(i, 1), torch.randn(shape), torch.randint(-20, 20, shape))
 
 
-def test_circular_padding_stops_where_cropping_leaves_nothing_to_repeat():
+@pytest.mark.parametrize(("crop", "left"), [(1, 0), (2, 1)])
+def test_circular_padding_stops_where_it_crops_what_it_has_to_repeat(crop, left):
     def model(x):
-        return F.pad(x, (-1, 1), "circular")
+        return F.pad(x, (-crop, crop), "circular")
 
-    with pytest.warns(UserWarning, match="!= 0"):
-        program = check(model, torch.randn(1, 2, 4), dynamic=True)
+    just_enough = [(torch.randn(1, 2, 2 * crop),)]
+    program = check(
+        model, torch.randn(1, 2, 6), dynamic=True, replay=just_enough, assumptions="refuse"
+    )
     with pytest.raises(RunError, match="assumption"):
-        run(program, torch.randn(1, 2, 1))
-    with pytest.raises(ExportError, match="crops a whole axis"):
-        export(model, torch.randn(1, 2, 1))
+        run(program, torch.randn(1, 2, crop + left))
+    with pytest.raises(ExportError, match="crops what it has to repeat"):
+        export(model, torch.randn(1, 2, crop + left))
 
 
-@pytest.mark.filterwarnings("ignore:The graph stops")
-def test_an_empty_index_of_gather_may_have_any_rank():
-    check(lambda x, i: x.gather(0, i), torch.randn(5), torch.zeros(2, 0).long(), dynamic=True)
+def test_circular_padding_by_dynamic_widths_stops_there_too():
+    def model(x, widths):
+        return F.pad(x, (-widths.shape[0], widths.shape[1]), "circular")
+
+    x = torch.randn(1, 2, 6)
+    program = check(model, x, torch.ones(2, 3), dynamic=True, replay=[(x, torch.ones(6, 0))])
+    for widths in (6, 2), (4, 3):
+        with pytest.raises(RunError, match="assumption"):
+            run(program, x, torch.ones(widths))

@@ -136,9 +136,39 @@ def test_scaled_mm_of_float8():
         export(lambda a, b, s: function(a, b, s, scale_result=s), a, b, scale, opset_version=21)
 
 
-def test_an_integer_einsum_stops_where_pytorch_would_give_another_dtype():
-    a, b = torch.randint(99, (2, 3), dtype=torch.int8), torch.randint(99, (4,), dtype=torch.int8)
-    with pytest.warns(UserWarning, match="!= 1"):
-        program = check(lambda a, b: torch.einsum("ik,j->ij", a, b), a, b, dynamic=True)
+def small_integers(*shapes):
+    return [torch.randint(99, shape, dtype=torch.int8) for shape in shapes]
+
+
+@pytest.mark.parametrize(
+    ("equation", "example", "same_dtype", "other_dtype"),
+    [
+        ("ik,j->ij", [(2, 3), (4,)], [(1, 5), (1,)], [(2, 1), (4,)]),
+        ("ik,kj->ij", [(2, 3), (3, 4)], [(2, 1), (1, 4)], [(2, 1), (3, 4)]),
+        ("ik,kj->ij", [(2, 1), (3, 4)], [(3, 1), (5, 2)], [(2, 3), (3, 4)]),
+        ("ik,kj->ij", [(2, 1), (3, 4)], [(3, 1), (5, 2)], [(2, 1), (1, 4)]),
+    ],
+)
+def test_an_integer_einsum_stops_where_pytorch_would_give_another_dtype(
+    equation, example, same_dtype, other_dtype
+):
+    def model(a, b):
+        return torch.einsum(equation, a, b)
+
+    example, other = small_integers(*example), small_integers(*other_dtype)
+    assert model(*example).dtype != model(*other).dtype
+    with pytest.warns(UserWarning, match="The graph stops"):
+        program = check(model, *example, dynamic=True, replay=[small_integers(*same_dtype)])
     with pytest.raises(RunError, match="assumption"):
-        run(program, a[:, :1].contiguous(), b)
+        run(program, *other)
+
+
+def test_an_integer_einsum_of_one_operand_widens_at_any_size():
+    example, other = small_integers((2, 1), (2, 3))
+    check(lambda x: torch.einsum("ik->i", x), example, dynamic=True, replay=[(other,)])
+
+
+def test_an_integer_einsum_is_refused_if_only_the_example_keeps_it_narrow():
+    example = small_integers((2, 1), (4,))
+    with pytest.raises(ExportError, match="cast the operands to int64"):
+        export(lambda a, b: torch.einsum("ik,j->ij", a, b), *example, dynamic=True)

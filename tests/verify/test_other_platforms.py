@@ -69,6 +69,13 @@ def test_layer_norm_at_a_large_mean_is_the_old_kernels_fault(old, local, against
     assert 'target="onnxruntime-1.20"' in culprit.advice
 
 
+@pytest.mark.parametrize("shape", [[4], [4, 4]])
+def test_rms_norm_of_rows_whose_squares_overflow_on_the_old_runtime(old, shape):
+    model, x = Function(lambda x: F.rms_norm(x, shape)), 1e30 * torch.randn(64, 4, 4)
+    program = onnxscript_ops.export(model, (x,), target="onnxruntime-1.20")
+    assert verify(program, runtime=old).ok
+
+
 @pytest.mark.parametrize("opset", [14, 20])
 def test_the_advised_target_mends_layer_norm(old, opset):
     model, options = Deep(NormAtLargeMean(), depth=2), {"target": "onnxruntime-1.20"}

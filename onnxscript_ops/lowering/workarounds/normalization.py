@@ -54,4 +54,4 @@ def rms_normalization(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: floa
     """ONNX Runtime fuses exactly this spelling, with the weight."""
     rows = x.to(wide(x.dtype))
     mean_square = reduce_mean(op.Pow(rows, 2.0), range(axis % x.ndim, x.ndim), keepdim=True)
-    return (rows / kernel("Sqrt", kernel("Add", mean_square, epsilon))).to(scale.dtype) * scale
+    return (rows / op.Sqrt(kernel("Add", mean_square, epsilon))).to(scale.dtype) * scale

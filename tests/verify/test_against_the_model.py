@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import json
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -102,6 +103,32 @@ def test_export_holds_the_graph_against_the_model_and_not_its_capture(tmp_path):
     with pytest.raises(InputError, match="capture's"):
         raised.value.report.save_reproducer(tmp_path / "bug")
     raised.value.report.save_html(tmp_path / "report.html")
+
+
+def test_slots_arrays_and_class_attributes_are_left_as_they_were(local):
+    @dataclasses.dataclass(slots=True)
+    class Tally:
+        total: torch.Tensor
+        calls: int = 0
+
+    class Counting(nn.Module):
+        runs = 0
+
+        def __init__(self):
+            super().__init__()
+            self.tally, self.visits = Tally(torch.zeros(1)), np.zeros(2)
+
+        def forward(self, x):
+            if not torch.compiler.is_exporting():
+                self.tally.total.add_(1)
+                self.tally.calls += 1
+                self.visits += 1
+                Counting.runs += 1
+            return x.sin()
+
+    model = Counting().eval()
+    assert verify(onnxscript_ops.export(model, sample()), model=model, runtime=local).ok
+    assert (model.tally.total, model.tally.calls, model.visits.sum(), Counting.runs) == (0, 0, 0, 0)
 
 
 def test_the_model_and_its_inputs_are_left_as_they_were(local):

@@ -60,7 +60,7 @@ class EagerModel:
     def _call(self, arguments: Sequence[Any], watcher: Any, grad: bool) -> list[Any]:
         opened = self._replay.program.call_spec.in_spec.unflatten(map_tensors(_copy, arguments))
         args, kwargs = objects.closed(_in_order_of(self._example, opened), opened)
-        try:
+        with self._snapshot.restored_after():
             with (
                 torch.random.fork_rng(devices=[]),
                 torch.set_grad_enabled(grad),
@@ -72,8 +72,6 @@ class EagerModel:
                     result = self._model(*args, **kwargs)
             leaves = pytree.tree_leaves(objects.opened_outputs(result))
             return [map_tensors(torch.clone, map_tensors(torch.detach, x)) for x in leaves]
-        finally:
-            self._snapshot.restore()
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

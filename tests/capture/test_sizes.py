@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.capture.programs import equal_at, rows, stops_at_last
+from tests.support import check
 
 torch.manual_seed(0)
 ATTENTION = nn.MultiheadAttention(8, 2, batch_first=True).eval()
@@ -80,6 +81,12 @@ def test_the_remainder_of_a_float(x):
 @equal_at(pairs((1, 5), (5, 5), (4, 1)), **NO_BRANCH)
 def test_a_size_that_broadcasts_in_the_example(x, y):
     return (x * y).reshape(-1)
+
+
+def test_a_dozen_sizes_that_broadcast_in_one_call():
+    example = [torch.randn(3), *torch.randn(12, 1)]
+    other = [torch.randn(5), *torch.randn(12, 1)]
+    check(lambda *xs: sum(torch.broadcast_tensors(*xs)), *example, dynamic=True, replay=[other])
 
 
 @equal_at(pairs((4, 4), (2, 7), (1, 1)), **NO_BRANCH)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from onnxscript_ops import graph as g
-from onnxscript_ops.graph import Dim, Numeric, Tensor, op, replaced
+from onnxscript_ops.graph import Dim, Numeric, Tensor, ceil_div, op, replaced
 from onnxscript_ops.numerics.gathering import LONG_RUN, gather_slices, is_below
 from onnxscript_ops.numerics.scattering import scatter
 from onnxscript_ops.registry import NATIVE, PARTWISE, RESULT, Index, aten, implements
@@ -34,6 +34,18 @@ def cat(tensors: list[Numeric], dim: int) -> Numeric:
 @implements(aten.stack.default, compute=RESULT, complex=NATIVE)
 def stack(tensors: list[Numeric], dim: int) -> Numeric:
     return g.stack(tensors, dim)
+
+
+@implements(aten._chunk_cat.default, complex=NATIVE)
+def chunk_cat(tensors: list[Numeric], dim: int, num_chunks: int) -> Numeric:
+    """PyTorch's decomposition branches on each tensor's size, so its graph doubles with each."""
+    axis = dim % tensors[0].ndim
+
+    def chunks(x: Numeric) -> Numeric:
+        missing = ceil_div(x.shape[axis], num_chunks) * num_chunks - x.shape[axis]
+        return g.reshape(g.pad(x, {axis: (0, missing)}), [*x.shape[:axis], num_chunks, -1])
+
+    return g.concat([chunks(x) for x in tensors], axis + 1)
 
 
 @implements(aten.repeat.default, aten.tile.default, complex=PARTWISE)

@@ -40,6 +40,15 @@ def test_regular_parts_at_any_size():
     replayed(model, (8, 7), (1, 1), (2, 9), (0, 3), (3, 0))
 
 
+def test_chunk_cat_of_many_dynamic_tensors_needs_no_branch():
+    def model(*tensors):
+        return torch._chunk_cat(list(tensors), 0, 3)
+
+    first, *rest = ([torch.randn(rows + i, 2) for i in range(12)] for rows in (4, 1, 3))
+    program = check(model, *first, replay=rest, dynamic=True, **EXACT)
+    assert "If" not in op_types(program)
+
+
 def test_writes_to_regular_parts_at_any_size():
     def model(x):
         y = x.clone()

@@ -14,10 +14,12 @@ from onnxscript_ops.graph import (
     Numeric,
     Tensor,
     bilinear,
+    checks,
     flatten,
     full,
     is_static,
     narrow,
+    non_negative,
     op,
     pad,
     permute,
@@ -145,7 +147,7 @@ def _transposed(
     shape = [x.shape[0], weight.shape[1] * groups, *lengths]
     if 0 in x.shape:
         return biased(full(shape, 0, x.dtype), bias)
-    if all(is_static(w.before, more) and more < w.stride for w, more in zip(windows, extra)):
+    if all(map(_fits_attributes, windows, x.shape[2:], extra)):
         settings = _attributes(windows, groups)
         return op.ConvTranspose(x, weight, bias, **settings, output_padding=extra, shape=shape)
     # The attributes cannot say it, so the whole result is computed, extended and cropped.
@@ -153,8 +155,17 @@ def _transposed(
     y = _transposed(x, weight, None, whole, [0] * len(whole), groups)
     y = pad(y, {axis: (0, more) for axis, more in enumerate(extra, 2)})
     for axis, (window, length) in enumerate(zip(windows, lengths), 2):
+        checks.assert_non_negative(length)
         y = narrow(y, axis, window.before, length)
     return biased(y, bias)
+
+
+def _fits_attributes(window: Window, count: Dim, extra: Dim) -> bool:
+    """ConvTranspose needs static padding that leaves an element, and `extra` below the stride."""
+    if not is_static(window.before, extra) or extra >= window.stride:
+        return False
+    shortest = window.covered(count if is_static(count) else 1) + extra
+    return window.before == 0 or non_negative(shortest - 1)
 
 
 def _attributes(windows: list[Window], groups: int) -> dict[str, Any]:

@@ -3,7 +3,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.support import DYNAMIC, EXACT, check, op_types
+from onnxscript_ops.runtimes import RunError
+from tests.support import DYNAMIC, EXACT, check, op_types, run
 
 aten = torch.ops.aten
 
@@ -47,6 +48,27 @@ def test_output_padding_may_exceed_the_stride(dtype):
         replay=[feed(1, 4, 1, 1)],
         dynamic=[dict.fromkeys((0, 2, 3), DYNAMIC), None, None],
     )
+
+
+@pytest.mark.parametrize("kernel", [None, {2: DYNAMIC}], ids=["static kernel", "dynamic kernel"])
+def test_padding_may_crop_all_of_a_transposed_convolution_but_no_more(kernel):
+    def model(x, w, b):
+        return F.conv_transpose1d(x, w, b, stride=2, padding=3, output_padding=1)
+
+    w, b = torch.randn(3, 4, 3), torch.randn(4)
+    program = check(model, torch.randn(2, 3, 5), w, b, dynamic=[{2: DYNAMIC}, kernel, None])
+    # Only some of PyTorch's kernels return this; the others raise.
+    (empty,) = run(program, torch.randn(2, 3, 2), w, b)
+    assert empty.shape == (2, 4, 0)
+    with pytest.raises(RunError):
+        run(program, torch.randn(2, 3, 1), w, b)
+
+
+def test_an_upsampling_layer_is_one_node_at_any_size():
+    layer = nn.ConvTranspose2d(3, 4, 4, stride=2, padding=1)
+    dynamic, replay = [dict.fromkeys((0, 2, 3), DYNAMIC)], [(torch.randn(1, 3, 1, 1),)]
+    program = check(layer, torch.randn(2, 3, 5, 4), replay=replay, dynamic=dynamic)
+    assert op_types(program) == {"ConvTranspose": 1}
 
 
 def test_float64_keeps_its_precision():

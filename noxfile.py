@@ -10,8 +10,9 @@ import hashlib
 import os
 import re
 import shutil
+import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import nox
@@ -22,6 +23,13 @@ ROOT = Path(__file__).resolve().parent
 PYPROJECT = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
 TORCH = "torch==2.13.0"
 LATER_TORCH = ("torch==2.14.1", "torchvision==0.29.1")
+#: By version of Python, the PyTorch that it is tested with.
+PAIRS = {"3.11": TORCH, "3.12": LATER_TORCH[0], "3.13": "torch==2.15.0", "3.14": "torch==2.16.0"}
+#: The tests that a new release of Python or PyTorch is likeliest to break.
+SLICE = """tests/test_versions.py tests/test_docs.py::test_the_examples_run[README.md]
+tests/capture/test_patches.py tests/capture/test_sources.py tests/capture/test_effects.py
+tests/capture/test_semantics.py tests/capture/test_loops.py tests/capture/test_any_size.py
+tests/adapters/test_torchscript.py""".split()
 LIBRARIES = """diffusers==0.43.0 einops==0.8.2 kornia==0.9.2 monai==1.6.2 timm==1.0.32
 segmentation-models-pytorch==0.6.0 torch-geometric==2.8.1 ultralytics==8.4.190""".split()
 #: Installed without their dependencies, one of which reports usage over the network.
@@ -50,18 +58,26 @@ def pip(session: nox.Session, python: Path | str, *arguments: str) -> None:
     run(session, python, "-m", "pip", "install", "--quiet", "--no-compile", *arguments)
 
 
-def install_torch(session: nox.Session, python: Path | str, *pins: str) -> None:
+def uv(session: nox.Session, python: Path | str, *arguments: str) -> None:
+    """As `pip`, but much faster where PyTorch comes with CUDA."""
+    run(session, python, "-m", "uv", "pip", "install", "--quiet", "--python", python, *arguments)
+
+
+def install_torch(
+    session: nox.Session, python: Path | str, *pins: str, install: Callable[..., None] = pip
+) -> None:
     """On Linux the usual wheels bring gigabytes of CUDA, so look for CPU builds first."""
     if sys.platform == "linux":
-        for place in ([], ["--index-url", CPU_WHEELS, "--retries=1", "--timeout=15"]):
+        patience = ["--retries=1", "--timeout=15"] if install is pip else []
+        for place in ([], ["--index-url", CPU_WHEELS, *patience]):
             try:
-                pip(session, python, "--no-deps", *(f"{pin}+cpu" for pin in pins), *place)
+                install(session, python, "--no-deps", *(f"{pin}+cpu" for pin in pins), *place)
                 break
             except nox.command.CommandFailed:
                 continue
         else:
             session.warn(f"No CPU build of {pins[0]} can be had: installing the usual one.")
-    pip(session, python, *pins)  # after a CPU build, only what that depends on
+    install(session, python, *pins)  # after a CPU build, only what that depends on
 
 
 def prepared(name: str, recipe: str, install: Callable[[Path], None]) -> Path:
@@ -81,10 +97,34 @@ def python_in(folder: Path) -> Path:
     return folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
 
-def new_python(session: nox.Session, folder: Path) -> Path:
+def new_python(session: nox.Session, folder: Path, base: Path | str = sys.executable) -> Path:
     if not python_in(folder).exists():
-        run(session, sys.executable, "-m", "venv", folder)
+        run(session, base, "-m", "venv", folder)
     return python_in(folder)
+
+
+def from_conda_forge(session: nox.Session, name: str, *packages: str) -> Path:
+    """The folder of an environment that has the packages."""
+    conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+    if conda is None:
+        session.error(f"This session needs micromamba, mamba or conda on the PATH, for {name}.")
+
+    def install(folder: Path) -> None:
+        options = ("--yes", "--override-channels", "--channel", "conda-forge")
+        run(session, conda, "create", *options, "--prefix", folder / "env", *packages)
+
+    return prepared(name, "env " + " ".join(packages), install) / "env"
+
+
+def interpreter(session: nox.Session, version: str) -> Path | str:
+    """That version of Python: this one, one on the PATH, or else conda-forge's."""
+    if sys.version.startswith(f"{version}."):
+        return sys.executable
+    found = shutil.which(f"python{version}")
+    if found and subprocess.run([found, "-V"], capture_output=True).returncode == 0:  # no idle shim
+        return found
+    folder = from_conda_forge(session, f"python-{version}", f"python={version}")
+    return folder / ("python.exe" if os.name == "nt" else "bin/python")
 
 
 def project(session: nox.Session) -> Path:
@@ -165,14 +205,28 @@ def plot(session: nox.Session) -> None:
 
 @nox.session(python=False)
 def sweep(session: nox.Session) -> None:
-    """Export many model architectures, and compare each with PyTorch."""
-    run(session, project(session), "-m", "benchmarks.sweep", *session.posargs)
+    """Export all of transformers with us and with both stock exporters: -- --share 0/20"""
+    arguments = ["-m", "benchmarks.sweep", *session.posargs]
+    run(session, project(session), *arguments, env={"HF_HUB_OFFLINE": "1"})
+
+
+@nox.session(reuse_venv=True)
+def corpus(session: nox.Session) -> None:
+    """Export public projects' modules with us and both stock exporters: -- FOLDER --share 0/20"""
+    python = session.virtualenv.bin + os.sep + "python"
+    install_torch(session, python, *LATER_TORCH)
+    pip(session, python, "expecttest", "matplotlib", "pandas", "scipy", "--editable", ".")
+    run(session, python, "-m", "benchmarks.corpus", *session.posargs)
 
 
 @nox.session(python=False)
 def generation_sweep(session: nox.Session) -> None:
     """Export many language models for generation, and compare each with model.generate."""
     run(session, project(session), "-m", "benchmarks.generation_sweep", *session.posargs)
+    if not session.posargs:
+        older = str(python_in(runtime_package(session, "onnxruntime==1.30.*")))
+        tests = "tests/generation/in_the_runtime.py"
+        pytest(session, project(session), tests, "--quiet", ONNXSCRIPT_OPS_ORT_1_30=older)
 
 
 @nox.session(python=False)
@@ -254,21 +308,35 @@ def web(session: nox.Session) -> None:
     on_runtime(session, f"web@{place}", "onnxruntime", ONNXSCRIPT_OPS_WEB=place)
 
 
-def with_versions(
-    session: nox.Session, *requirements: str, torch: Sequence[str] = (TORCH,)
-) -> None:
-    """Run the tests in the session's own environment. These take long: run them by hand."""
-    python = session.virtualenv.bin + os.sep + "python"
-    install_torch(session, python, *torch)
-    pip(session, python, *requirements, "--editable", ".[test]")
-    pytest(session, python, *(session.posargs or ["--quiet", *IN_PARALLEL]))
+@nox.session(python=False)
+def webgpu(session: nox.Session) -> None:
+    """Run the consistency suite on ONNX Runtime's WebGPU provider, with a software driver."""
+    if sys.platform != "linux":
+        session.error("This session needs Linux.")
+    # Debian's build of this driver fails, and SwiftShader has no float16.
+    mesa = from_conda_forge(session, "vulkan", "mesa-lavapipe=26.2", "libvulkan-loader")
+    place = runtime_package(session, "onnxruntime==1.32.0", "onnxruntime-ep-webgpu==0.5.0")
+    runtime = f"onnxruntime:WebGPU,driver={mesa}@{place}"
+    on_runtime(session, runtime, "webgpu", ONNXSCRIPT_OPS_WEBGPU=runtime)
 
 
-@nox.session(reuse_venv=True)
-@nox.parametrize("pins", [nox.param((TORCH,), id="2.13"), nox.param(LATER_TORCH, id="2.14")])
-def torch(session: nox.Session, pins: Sequence[str]) -> None:
-    """Run the tests with one version of PyTorch, and with the later one torchvision's too."""
-    with_versions(session, torch=pins)
+@nox.session(python=False)
+def pretrained(session: nox.Session) -> None:
+    """Export many kinds of checkpoint, and run them in Transformers.js, fastembed and Chromium."""
+    package, npm = "@huggingface/transformers@4.3.2", shutil.which("npm")
+    if npm is None:
+        session.error("This session needs Node.js, and there is no npm on the PATH.")
+
+    def install(folder: Path) -> None:
+        options = ["--ignore-scripts", "--no-audit", "--no-fund"]  # the script only fetches CUDA
+        run(session, npm, "install", "--prefix", folder, *options, package)
+
+    places = {
+        "ONNXSCRIPT_OPS_TRANSFORMERS_JS": str(prepared("transformers-js", package, install)),
+        "ONNXSCRIPT_OPS_FASTEMBED": str(python_in(runtime_package(session, "fastembed==0.10.0"))),
+    }
+    files = ["tests/pretrained/kinds.py", "tests/pretrained/consumers.py", "tests/examples.py"]
+    pytest(session, project(session), *files, "--quiet", *session.posargs, **places)
 
 
 @nox.session(reuse_venv=True)
@@ -299,20 +367,38 @@ def patched(session: nox.Session) -> None:
     pytest(session, python, "tests/adapters/other_libraries.py", "--quiet", *session.posargs)
 
 
-@nox.session(reuse_venv=True)
+def on_pair(session: nox.Session, version: str, *requirements: str) -> None:
+    """The tests on one Python and its PyTorch. With `--slice`, those of `SLICE` alone."""
+    torch = PAIRS[version]
+
+    def install(folder: Path) -> None:
+        python = new_python(session, folder, interpreter(session, version))
+        installer = pip if torch == TORCH else uv
+        if installer is uv:
+            pip(session, python, "uv")
+        install_torch(session, python, torch, install=installer)
+        installer(session, python, *requirements, "--editable", ".[test]")
+
+    python = python_in(prepared(f"pair-{version}", torch + PYPROJECT, install))
+    arguments = [x for x in session.posargs if x != "--slice"] or ["--quiet", *IN_PARALLEL]
+    pytest(session, python, *(SLICE if "--slice" in session.posargs else []), *arguments)
+
+
+@nox.session(python=False)
 def oldest(session: nox.Session) -> None:
-    """Run the tests with the oldest onnx, onnx-ir, onnxscript and onnxruntime that are declared."""
+    """Run the tests with the oldest Python, PyTorch and ONNX packages that are declared."""
     floors = re.findall(r'^ +"(onnx[\w-]*)>=([\d.]+)[^;"]*(;[^"]*)?"', PYPROJECT, re.MULTILINE)
-    with_versions(session, *(f"{name}=={floor}{marker}" for name, floor, marker in floors))
+    on_pair(session, min(PAIRS), *(f"{name}=={floor}{marker}" for name, floor, marker in floors))
 
 
-@nox.session
+@nox.session(python=False)
 def newest(session: nox.Session) -> None:
-    """Run the tests with the newest ones, which is what a fresh environment gets."""
-    with_versions(session)
+    """Run the tests with the newest of each, or only those likeliest to break: -- --slice"""
+    on_pair(session, max(PAIRS))
 
 
-@nox.session(python=["3.11", "3.13"], reuse_venv=True)
-def python(session: nox.Session) -> None:
-    """Run the tests with one version of Python."""
-    with_versions(session)
+@nox.session(python=False)
+@nox.parametrize("version", [nox.param(version, id=version) for version in list(PAIRS)[1:-1]])
+def between(session: nox.Session, version: str) -> None:
+    """Run the tests with a Python and a PyTorch between the oldest and the newest: -- --slice"""
+    on_pair(session, version)

@@ -1,6 +1,6 @@
 """Time our exporter, and the graphs that it writes, beside the stock exporter and PyTorch eager.
 
-Every figure is a gain, so above 1 is better. A graph that is wrong is not timed.
+Every ratio is a gain, so above 1 is better. A graph that is wrong is not timed.
 """
 
 from __future__ import annotations
@@ -24,8 +24,9 @@ import onnxscript_ops
 from benchmarks import operators
 from benchmarks.case import Case, Function, apart, feed, load, one_call, quieten
 
-GROUPS = ("blocks", "models", "peers", "operators")
+GROUPS = ("blocks", "models", "imperative", "peers", "operators")
 COLUMNS = ("latency", "export", "memory", "nodes", "vs_eager")
+EAGER_COLUMNS = ("vs_eager", "seconds", "nodes")
 SESSIONS = 4  # each lays its buffers out differently, which alone can move a time by 30%
 ROUNDS, ROUND_SECONDS = 4, 0.05
 
@@ -83,6 +84,17 @@ def gains(build: Callable[[], Case], ours: dict[str, Any], provider: str) -> lis
     return [stock / graph, *(a / b for a, b in zip(stock_cost, our_cost)), eager / graph]
 
 
+def beside_eager(build: Callable[[], Case], ours: dict[str, Any], provider: str) -> list[float]:
+    """For code that stock cannot export: the gain over eager, the export's seconds, and nodes."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "ours.onnx")
+        seconds, _, nodes = apart(export_cost, build, ours, path)
+        apart(check, build, path, provider)
+        trials = [apart(latencies, build, [path], provider) for _ in range(SESSIONS)]
+    graph, eager = map(min, zip(*trials))
+    return [eager / graph, seconds, nodes]
+
+
 def beside_peers(only: str) -> bool:
     """Print the rows of benchmarks/peers.py. Returns whether all could be measured."""
     peers, measured = importlib.import_module("benchmarks.peers"), True
@@ -116,19 +128,22 @@ def main() -> None:
         if group == "operators":
             operators.report(options.only)
             continue
-        print(group, *COLUMNS, sep="\t")
+        is_imperative = group == "imperative"
+        measure, columns = (beside_eager, EAGER_COLUMNS) if is_imperative else (gains, COLUMNS)
+        print(group, *columns, sep="\t")
         rows = []
         for name, build in vars(importlib.import_module(f"benchmarks.cases.{group}")).items():
             if not name.startswith("case_") or not re.search(options.only, name[5:]):
                 continue
             try:
-                rows.append(gains(build, ours, options.provider))
+                rows.append(measure(build, ours, options.provider))
                 print(name[5:], *(f"{gain:.2f}" for gain in rows[-1]), sep="\t", flush=True)
             except Exception as error:
                 failed = True
                 print(name[5:], "failed", " ".join(str(error).split())[:200], sep="\t", flush=True)
         for label, summary in (("# worst", min), ("# geomean", statistics.geometric_mean)):
-            print(label, *(f"{summary(column):.2f}" for column in zip(*rows)), sep="\t")
+            ratios = list(zip(*rows))[: 1 if is_imperative else None]
+            print(label, *(f"{summary(column):.2f}" for column in ratios), sep="\t")
     sys.exit(failed)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import logging
 import multiprocessing
@@ -48,7 +49,8 @@ class Case:
     more_args: Sequence[tuple[Any, ...]] = ()
     dynamic_shapes: Any = None
     rtol: float = 1e-4
-    atol: float | None = None  # None: rtol, times the output's RMS where that exceeds 1
+    atol: float | None = None  # None: `rms_tol`, times the output's RMS where that exceeds 1
+    rms_tol: float | None = None  # None: `rtol`
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, torch.nn.Module):
@@ -57,10 +59,11 @@ class Case:
     def check(self, session: onnxruntime.InferenceSession) -> None:
         for args in (self.args, *self.more_args):
             with torch.no_grad():
-                expected = tensors(self.model(*args))
+                expected = tensors(self.model(*copy.deepcopy(args)))  # it may write to them
             for got, want in zip(session.run(None, feed(session, args)), expected, strict=True):
+                want = torch.view_as_real(want.resolve_conj()) if want.is_complex() else want
                 size = max(1.0, want.double().nan_to_num(0, 0, 0).square().mean().sqrt().item())
-                atol = self.rtol * size if self.atol is None else self.atol
+                atol = (self.rms_tol or self.rtol) * size if self.atol is None else self.atol
                 torch.testing.assert_close(torch.from_numpy(got), want, rtol=self.rtol, atol=atol)
 
 

@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import argparse
 import collections
-import functools
 import itertools
 import multiprocessing
 import os
@@ -27,17 +26,18 @@ from typing import Any, NamedTuple
 
 import torch
 import tqdm
-from torch.onnx._internal.exporter._registration import ONNXRegistry
 from torch.testing._internal import common_methods_invocations as database
 from torch.testing._internal.opinfo import core
 from torch.utils import _pytree as pytree
 
 import onnxscript_ops
 from benchmarks.case import Function, apart, load, quieten
+from benchmarks.verdicts import axes_that_vary, build_stock_registry_once
 
 EXPORTERS: dict[str, Any] = {"stock": torch.onnx.export, "ours": onnxscript_ops.export}
 DTYPES = "float32 float64 float16 bfloat16 int64 int32 uint8 bool complex64".split()
-#: Beside the dtypes, float32 with every axis dynamic, and with NaN, infinities, ties and extremes.
+#: Beside the dtypes, float32 with each axis that PyTorch lets vary required to stay dynamic, and
+#: run at another size too; and with NaN, infinities, ties and extremes.
 SUITES = [*DTYPES, "dynamic", "edge"]
 SAMPLES_PER_CELL, SECONDS_PER_CELL = 6, 120
 TOLERANCE = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -121,6 +121,31 @@ def chosen_calls(info: core.OpInfo, suite: str, seed: int) -> list[Call]:
     return list(itertools.islice(filter(is_usable, calls), SAMPLES_PER_CELL))
 
 
+def cropped(op: Callable[..., Any], call: Call) -> Call:
+    """The call with each axis one shorter, as far as PyTorch still gives results of those ranks."""
+
+    def ranks(call: Call) -> list[int] | None:
+        try:
+            return [x.ndim for x in Batch(op, [call]).expected()]
+        except Exception:
+            return None
+
+    def without_one(size: int, axis: int | None) -> Call:
+        def crop(x: torch.Tensor) -> torch.Tensor:
+            is_chosen = (n == size and axis in (None, a) for a, n in enumerate(x.shape, -x.ndim))
+            return x[tuple(slice(-1 if chosen else None) for chosen in is_chosen)]
+
+        return pytree.tree_map_only(torch.Tensor, crop, call, lambda x: isinstance(x, torch.Size))
+
+    wanted, shapes = ranks(call), [x.shape for x in Batch(op, [call]).inputs()]
+    axes = {(n, axis) for shape in shapes for axis, n in enumerate(shape, -len(shape)) if n > 2}
+    for size in sorted({n for n, _ in axes}):  # upwards, so that no axis is cropped twice
+        for axis in (None, *sorted(axis for n, axis in axes if n == size)):
+            if ranks(smaller := without_one(size, axis)) == wanted:
+                call = smaller
+    return call
+
+
 def is_random(batch: Batch) -> bool:
     first, *others = ([x.double().nan_to_num() for x in batch.expected()] for _ in range(4))
     return not all(all(map(torch.equal, first, again)) for again in others)
@@ -138,15 +163,17 @@ def mismatch(actual: torch.Tensor, expected: torch.Tensor, atol: float | None) -
 
 
 def judge(
-    batch: Batch, shapes: Any, exporter: str, has_values: bool, atol: float | None
+    batches: list[Batch], shapes: Any, exporter: str, has_values: bool, atol: float | None
 ) -> Verdict:
-    expected, status = batch.expected(), "refused"
+    """The first is exported, and the graph is run on each."""
+    batch, status = batches[0], "refused"
+    expected = [x for each in batches for x in each.expected()]
     try:
         exported = EXPORTERS[exporter](batch, batch.inputs(), dynamic_shapes=shapes, verbose=False)
         status = "fails"
         program = torch.onnx.ONNXProgram(exported.model, None)
         program.initialize_inference_session(load)
-        actual = program(*batch.inputs())
+        actual = [x.clone() for each in batches for x in program(*each.inputs())]
     except Exception as error:
         while error.__cause__ is not None:
             error = error.__cause__  # type: ignore[assignment]
@@ -159,10 +186,9 @@ def judge(
     return Verdict("right")
 
 
-def can_be_captured(batch: Batch, shapes: Any) -> bool:
+def can_be_captured(batch: Batch) -> bool:
     try:
-        with torch.fx.experimental._config.patch(backed_size_oblivious=True):
-            torch.export.export(batch, batch.inputs(), dynamic_shapes=shapes)
+        torch.export.export(batch, batch.inputs())
     except Exception:
         return False
     return True
@@ -172,12 +198,16 @@ def cell(position: int, suite: str, exporter: str, seed: int) -> Verdict:
     info = database.op_db[position]
 
     def attempt(calls: list[Call]) -> Verdict:
-        batch, shapes = Batch(info.op, calls), None
-        if suite == "dynamic" and batch.inputs():
-            shapes = (tuple((torch.export.Dim.AUTO,) * x.ndim for x in batch.inputs()),)
+        batch = Batch(info.op, calls)
+        batches, shapes = [batch], None
+        if suite == "dynamic":
+            batches.insert(0, Batch(info.op, [cropped(info.op, call) for call in calls]))
+            shapes = (tuple(map(axes_that_vary, zip(*(each.inputs() for each in batches)))),)
+            if not any(shapes[0]):
+                return Verdict("")
         has_values = not (UNINITIALISED.search(info.name) or is_random(batch))
-        verdict = judge(batch, shapes, exporter, has_values, 1e-6 if suite == "edge" else None)
-        counts = verdict.status == "right" or can_be_captured(batch, shapes)
+        verdict = judge(batches, shapes, exporter, has_values, 1e-6 if suite == "edge" else None)
+        counts = verdict.status == "right" or can_be_captured(batch)
         return verdict if counts else Verdict("")
 
     calls = chosen_calls(info, suite, seed)
@@ -211,7 +241,7 @@ def prepare(exporters: list[str]) -> None:
     """Pay the one-time costs before forking."""
     quieten()
     database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)  # not capturable
-    ONNXRegistry.from_torchlib = staticmethod(functools.cache(ONNXRegistry.from_torchlib))
+    build_stock_registry_once()
     for name in exporters:
         EXPORTERS[name](Function(torch.relu), (torch.ones(2),), verbose=False)
 

@@ -1,7 +1,7 @@
 """Export shrunk language models for generation, and hold them against `model.generate`.
 
 A left-padded batch is decoded in ONNX Runtime, and each step's logits are compared. Then the folder
-must give PyTorch's tokens in onnxruntime-genai.
+must give PyTorch's logits and tokens in onnxruntime-genai, also for a batch that is padded there.
 """
 
 from __future__ import annotations
@@ -21,13 +21,43 @@ import transformers
 import onnxscript_ops
 from benchmarks import sweep
 from benchmarks.case import apart, load, quieten
+from onnxscript_ops.generation import parts, verification
 
 DECODERS = """bloom codegen cohere cohere2 deepseek_v3 exaone4 falcon gemma gemma2 gemma3_text glm4
 gpt2 gpt_bigcode gpt_neox gpt_oss gptj granite granitemoe llama mistral mixtral mpt nemotron olmo2
 olmoe opt phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe smollm3 stablelm starcoder2 xglm""".split()
-ARCHITECTURES = [*DECODERS, *sweep.TEXT_TO_TEXT, *sweep.SPEECH_TO_TEXT]
+#: With recurrent or convolutional state, or with summaries of their keys.
+STATEFUL = "deepseek_v32 falcon_h1 lfm2 mamba nemotron_h olmo_hybrid qwen3_next".split()
+TEXT_TO_TEXT = "bart blenderbot m2m_100 marian mt5 pegasus t5".split()
+SPEECH_TO_TEXT = ["whisper"]
+ARCHITECTURES = [*DECODERS, *STATEFUL, *TEXT_TO_TEXT, *SPEECH_TO_TEXT]
+#: Smaller than `sweep.SMALL`, for the tests' sake, and with heads that share their keys.
+LIMITS = {
+    r"(num_hidden|num|n|encoder|decoder|num_decoder)_layers?": 2,
+    r"hidden_size|d_model|n_embd|word_embed_proj_dim": 32,
+    r".*intermediate_size|.*ffn_dim|d_ff|ffn_hidden_size": 48,
+    r"n_heads?|num_heads|.*attention_heads": 4,
+    r"head_dim|d_kv|rotary_dim|qk_rope_head_dim|qk_nope_head_dim|v_head_dim|.*lora_rank": 8,
+    r"num_local_experts|num_experts|n_routed_experts": 4,
+    r"num_key_value_heads|num_experts_per_tok|n_group": 2,
+    r"topk_group|first_k_dense_replace|(pad|bos|eos|decoder_start)_token_id": 1,
+    r"vocab_size|decoder_vocab_size": sweep.VOCABULARY,
+    r"sliding_window": 6,
+    r"max_source_positions": 16,
+}
 #: The attention kernel rotates only heads whose width is a multiple of 16.
 WIDE_HEADS = {name: {"head_dim": 16} for name in "gemma3_text llama mistral qwen2 qwen3".split()}
+#: What the general rule leaves too large, or without a layer of each type.
+SMALL = {
+    "deepseek_v3": {"num_key_value_heads": 4},
+    "deepseek_v32": {"index_topk": 4, "index_n_heads": 2, "num_key_value_heads": 4},
+    "falcon_h1": {"mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "nemotron": {"num_key_value_heads": 2},
+    "nemotron_h": {"mamba_num_heads": 8, "mamba_head_dim": 8, "ssm_state_size": 8},
+    "olmo_hybrid": {"layer_types": ["linear_attention", "full_attention"]},
+    "qwen3_next": {"layer_types": ["linear_attention", "full_attention"]},
+}
 NEW_TOKENS, PADDING, START = 6, 1, 2
 #: Longer than the shrunk sliding window, and a prompt of one token.
 LENGTHS = (9, 4, 1)
@@ -35,12 +65,12 @@ LENGTHS = (9, 4, 1)
 
 def shrunk(architecture: str) -> Any:
     auto: Any = transformers.AutoModelForCausalLM
-    if architecture in sweep.TEXT_TO_TEXT:
+    if architecture in TEXT_TO_TEXT:
         auto = transformers.AutoModelForSeq2SeqLM
-    elif architecture in sweep.SPEECH_TO_TEXT:
+    elif architecture in SPEECH_TO_TEXT:
         auto = transformers.AutoModelForSpeechSeq2Seq
-    torch.manual_seed(0)
-    model = sweep.shrunk(architecture, auto, **WIDE_HEADS.get(architecture, {}))
+    settings = (WIDE_HEADS | SMALL).get(architecture, {})
+    model = sweep.shrunk(architecture, auto, LIMITS, use_cache=False, **settings)
     model.generation_config = transformers.GenerationConfig(
         pad_token_id=PADDING, eos_token_id=PADDING, decoder_start_token_id=START, use_cache=True
     )
@@ -88,7 +118,9 @@ def logits_of(folder: Path, inputs: dict[str, torch.Tensor], tokens: torch.Tenso
         session = load(str(folder / "model.onnx"))
         feed = {name: x.numpy() for name, x in inputs.items()}
     pasts = [x for x in session.get_inputs() if x.name.startswith("past_key_values")]
-    feed |= {x.name: np.zeros((len(tokens), x.shape[1], 0, x.shape[3]), np.float32) for x in pasts}
+    for x in pasts:
+        sizes = (n if isinstance(n, int) else 0 for n in x.shape[1:])
+        feed[x.name] = np.zeros((len(tokens), *sizes), np.float32)
     logits = []
     for column in tokens.T.numpy():
         results = run(session, feed)
@@ -130,6 +162,7 @@ def check(model: Any, folder: Path) -> None:
     if "input_features" not in inputs:  # the runtime takes only Whisper's own 3,000 frames
         first = {name: x[:1] for name, x in inputs.items()}
         assert genai_tokens(folder, first) == tokens[0].tolist(), "other tokens in the runtime"
+        verification.verify(folder, parts.of(model, False, False, {}))
 
 
 def verdict(architecture: str, options: dict[str, Any]) -> tuple[str, str]:

@@ -1,6 +1,7 @@
 """Our graphs beside the fastest others: hand-written and published ones, and our float ones.
 
-Every figure is a gain in CPU time on one thread, so above 1 is better. A wrong graph is not timed.
+A figure is a gain in CPU time on one thread, or in what its label says, so above 1 is better. A
+wrong graph is not timed.
 """
 
 from __future__ import annotations
@@ -29,6 +30,7 @@ from benchmarks.cases import models
 
 Rows = Iterator[tuple[str, float]]
 
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = " ".join(pydoc_data.topics.topics["execmodel"].split())
 SESSIONS, ROUNDS = 3, 8
@@ -58,25 +60,29 @@ def graph_gain(graphs: Sequence[str | bytes], args: Sequence[torch.Tensor], call
     return statistics.median(ratio for some in ratios for ratio in some)
 
 
-def exported(model: torch.nn.Module, args: tuple[Any, ...], shapes: Any) -> bytes:
-    program = onnxscript_ops.export(model, args, dynamic_shapes=shapes, verbose=False)
+def exported(model: torch.nn.Module, args: tuple[Any, ...], shapes: Any, **options: Any) -> bytes:
+    program = onnxscript_ops.export(model, args, dynamic_shapes=shapes, verbose=False, **options)
     return program.model_proto.SerializeToString()
 
 
-def assert_near(graph: str | bytes, model: Any, args: Sequence[torch.Tensor], share: float) -> None:
-    """The error's norm is within a share of the result's."""
+def error_of(graph: str | bytes, model: Any, args: Sequence[torch.Tensor]) -> float:
+    """The error's norm, as a share of the result's."""
     session = load(graph)
     with torch.no_grad():
         expected = model(*args)
     error = (torch.from_numpy(session.run(None, feed(session, args))[0]) - expected).norm()
-    assert error <= share * expected.norm(), f"an error of {error / expected.norm():.2g}"
+    return (error / expected.norm()).item()
+
+
+def assert_near(graph: str | bytes, model: Any, args: Sequence[torch.Tensor], share: float) -> None:
+    assert (error := error_of(graph, model, args)) <= share, f"an error of {error:.2g}"
 
 
 def _minilm() -> tuple[torch.nn.Module, tuple[Any, ...], Any]:
     def call(model: Any, ids: Any, mask: Any, kinds: Any) -> torch.Tensor:
         return model(ids, attention_mask=mask, token_type_ids=kinds).last_hidden_state
 
-    bert = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    bert = transformers.AutoModel.from_pretrained(MINILM)
     return Wrapped(bert, call), _sentences(2, 24), ((models.BATCH_SEQ,) * 3,)
 
 
@@ -107,6 +113,40 @@ def peer_minilm_int8() -> Rows:
     yield from _at_two_sizes("MiniLM, quantize_dynamic over float32", graphs)
 
 
+def _text(start: int, rows: int, length: int) -> tuple[torch.Tensor, ...]:
+    """A padded batch of passages of up to `length` words."""
+    words = TEXT.split()[start:]
+    texts = [" ".join(words[row * length :][: length - 2 * row]) for row in range(rows)]
+    batch = transformers.AutoTokenizer.from_pretrained(MINILM)(texts, padding=True)
+    return tuple(torch.tensor(batch[x]) for x in ("input_ids", "attention_mask", "token_type_ids"))
+
+
+def peer_minilm_precision() -> Rows:
+    """Our tolerance is half of the better peer's error on the samples. Other text is judged."""
+    from onnxruntime.quantization import quantize_dynamic
+
+    model, args, shapes = _minilm()
+    samples, unseen = [_text(0, 2, 24), _text(100, 2, 40)], [_text(300, 4, 30), _text(500, 1, 12)]
+    with tempfile.TemporaryDirectory() as place:
+        floats, integers = Path(place, "float32.onnx"), Path(place, "int8.onnx")
+        floats.write_bytes(exported(model, args, shapes))
+        quantize_dynamic(floats, integers)
+        peers = {"ONNX Runtime's": integers.read_bytes()}
+    quantized = torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear})
+    peers["PyTorch's"] = exported(quantized, args, shapes)
+    tolerance = (
+        min(max(error_of(x, model, sample) for sample in samples) for x in peers.values()) / 2
+    )
+    ours = exported(
+        model, samples[0], shapes, precision="int8", samples=samples, tolerance=tolerance
+    )
+    for whose, theirs in peers.items():
+        label = f"MiniLM, int8 over {whose} quantize_dynamic"
+        gains = (error_of(theirs, model, x) / error_of(ours, model, x) for x in unseen)
+        yield f"{label}, error", min(gains)
+        yield from _at_two_sizes(label, [theirs, ours])
+
+
 def peer_resnet50_int8() -> Rows:
     from torchao.quantization.pt2e import quantize_pt2e
     from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
@@ -126,16 +166,6 @@ def peer_resnet50_int8() -> Rows:
     ]
     assert_near(graphs[1], quantized, case.args, 0.2)
     yield "ResNet-50, static pt2e over float32", graph_gain(graphs, case.more_args[0], 1)
-
-
-def _smollm2(precision: str) -> Any:
-    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
-    if precision == "int4":
-        from torchao import quantization as Q
-
-        config = Q.IntxWeightOnlyConfig(torch.int4, Q.PerGroup(32), Q.MappingType.ASYMMETRIC)
-        Q.quantize_(model, config, lambda m, _: isinstance(m, torch.nn.Linear | torch.nn.Embedding))
-    return model
 
 
 def _built(precision: str, folder: Path) -> Path:
@@ -186,8 +216,12 @@ def peer_smollm2() -> Rows:
         label = f"SmolLM2 {precision} over the builder"
         with tempfile.TemporaryDirectory() as place:
             theirs = Chat(_built(precision, Path(place, "theirs")))
-            model, folder = _smollm2(precision), Path(place, "ours")
-            ours = Chat(onnxscript_ops.export_for_generation(model, folder, verbose=False))
+            model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
+            narrow = {"precision": "int4", "tolerance": 1.0} if precision == "int4" else {}
+            folder = Path(place, "ours")
+            ours = Chat(
+                onnxscript_ops.export_for_generation(model, folder, verbose=False, **narrow)
+            )
             assert ours.loss(ids[:128]) <= slack * theirs.loss(ids[:128]), "our loss is higher"
             for length in (128, 1024):
                 prompts = (functools.partial(x.prompt, ids[:length]) for x in (theirs, ours))

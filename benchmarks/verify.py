@@ -25,7 +25,7 @@ import torch
 
 import onnxscript_ops
 from benchmarks.cases import models
-from onnxscript_ops.verify import Report, verify
+from onnxscript_ops.verifier import Report, verify
 
 EXPORTERS: dict[str, Any] = {"ours": onnxscript_ops.export, "stock": torch.onnx.export}
 PLANTED_IN = ["minilm", "distilgpt2", "t5_small", "resnet50", "dinov2_small"]

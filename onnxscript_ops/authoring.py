@@ -17,7 +17,7 @@ from onnxscript_ops.graph import (
     size_max,
     size_min,
 )
-from onnxscript_ops.graph.foreign import Untyped, custom_node
+from onnxscript_ops.importer.foreign import Untyped, custom_node
 from onnxscript_ops.registry import COMMON, NATIVE, ONLY, PARTWISE, RESULT, WIDE, AsIs, Index, Mask
 
 __all__ = [

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import os
+import sys
+import warnings
 from collections.abc import Sequence
 
 import torch
@@ -54,3 +57,11 @@ class ExportError(torch.onnx.OnnxExporterError):
         count = len({entry.op for entry in unsupported})
         headline = f"{count} operator{'s' * (count > 1)} cannot be exported faithfully:"
         return cls(headline, unsupported)
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Issue a warning at the line that called into this package, however deep the stack is."""
+    package, frame, level = os.path.dirname(__file__) + os.sep, sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

@@ -6,6 +6,7 @@ import functools
 import os
 import re
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -16,6 +17,11 @@ _LIBRARIES = (
     os.path.dirname(torch.__file__) + os.sep,
     os.path.dirname(__file__) + os.sep,
 )
+
+
+def inherited(metadata: Mapping[str, str]) -> dict[str, str]:
+    """The part of a node's metadata that passes to the nodes which serve or replace it."""
+    return {key: text for key, text in metadata.items() if key != "fx_outputs"}
 
 
 def operator_name(op: object) -> str:
@@ -34,10 +40,15 @@ def describe(node: torch.fx.Node, enclosing: dict[str, str], named: bool = True)
     }
 
 
+def frames_in(stack_trace: str) -> list[tuple[str, str]]:
+    """The file and the line number of each frame of a node's stack trace, outermost first."""
+    return _FRAME.findall(stack_trace)
+
+
 @functools.lru_cache(4096)
 def source_line(stack_trace: str) -> str:
     """`file:line` of the innermost frame that is the user's own, if any is."""
-    frames = _FRAME.findall(stack_trace)
+    frames = frames_in(stack_trace)
     frames = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames
     return place(*frames[-1]) if frames else ""
 

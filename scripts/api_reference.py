@@ -10,7 +10,6 @@ import inspect
 import pathlib
 import re
 import textwrap
-import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -36,13 +35,16 @@ class _Text(str):
     __repr__ = str.__str__
 
 
-def call(name: str, function: Any) -> str:
+def signature(name: str, function: Any) -> str:
     def plain(p: inspect.Parameter) -> inspect.Parameter:
         is_enum = isinstance(p.default, enum.Enum) or hasattr(type(p.default), "__members__")
         return p.replace(annotation=p.empty, default=_Text(p.default) if is_enum else p.default)
 
     parameters = [plain(p) for p in inspect.signature(function).parameters.values()]
-    text = f"{name}{inspect.Signature([p for p in parameters if p.name != 'self'])}"
+    return f"{name}{inspect.Signature([p for p in parameters if p.name != 'self'])}"
+
+
+def block(text: str) -> str:
     return "```text\n" + textwrap.fill(text, 100, subsequent_indent="    ") + "\n```"
 
 
@@ -50,7 +52,8 @@ def markdown(docstring: str) -> str:
     """`Args:` and the like become lists."""
     text = re.sub(r"\n {8,}", " ", docstring)
     text = re.sub(r"^ {4}([\w., *]+): ", r"- `\1`: ", text, flags=re.M)
-    return re.sub(r"^(Args|Returns|Raises):\n", r"\1:\n\n", text, flags=re.M)
+    text = re.sub(r"^Args:\n", "", text, flags=re.M)
+    return re.sub(r"^(Returns|Raises):\n", r"\1:\n\n", text, flags=re.M)
 
 
 def comment(name: str) -> str:
@@ -60,17 +63,17 @@ def comment(name: str) -> str:
     return found[1] if found else ""
 
 
+def item(name: str, method: Any) -> str:
+    return f"- `{signature(name, method)}`: {' '.join(method.__doc__.split())}"
+
+
 def entry(name: str, thing: Any) -> Iterator[str]:
-    thing = getattr(thing, name) if isinstance(thing, types.ModuleType) else thing
     yield f"### `{name}`"
     if inspect.isfunction(thing) or name == "Refusal":
-        yield call(name, thing)
+        yield block(signature(name, thing))
     yield markdown(inspect.cleandoc(thing.__doc__))
-    for member in MEMBERS.get(name, ()):
-        held = getattr(thing, member)
-        yield f"#### `{name}.{member}`"
-        yield from [call(member, held)] if callable(held) else []
-        yield markdown(inspect.cleandoc(held.__doc__))
+    if name in MEMBERS:
+        yield "\n".join(item(f"{name}.{x}", getattr(thing, x)) for x in MEMBERS[name])
 
 
 def sections() -> Iterator[str]:

@@ -34,8 +34,13 @@ UNTRACEABLE = """\
 A few of these are not tested, and may not export: those that give a Python bool (`equal`,
 `allclose`), a sparse tensor, or a dtype that the suite does not have (`chalf`, `hash_tensor`).
 """
+PLATFORMS = """\
+The tables list wrong results, crashes and hangs. Faults that only keep a graph from loading or
+running are counted, and [`tests/consistency/known/`](../tests/consistency/known) describes each.
+"""
 FAILURES = {
     "refused": "refused at export",
+    "fixed": "fixes a size",
     "wrong": "other results",
     "load": "does not load",
     "run": "fails to run",
@@ -63,11 +68,16 @@ def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "".join(f"| {' | '.join(map(escaped, line))} |\n" for line in lines)
 
 
+def opsets(numbers: Sequence[int]) -> str:
+    is_run = len(numbers) > 2 and list(numbers) == list(range(numbers[0], numbers[-1] + 1))
+    return "opset " + (f"{numbers[0]} to {numbers[-1]}" if is_run else ", ".join(map(str, numbers)))
+
+
 def scope(row: known.Row) -> str:
     parts = [
         row.dtypes and ", ".join(map(dtype_name, row.dtypes)),
         row.modes and " or ".join(row.modes),
-        row.opsets and "opset " + ", ".join(map(str, row.opsets)),
+        row.opsets and opsets(row.opsets),
         (row.when or row.everywhere) and "some calls",
     ]
     return "; ".join(filter(None, parts)) or "any"
@@ -80,6 +90,17 @@ def failures(rows: Sequence[known.Row], with_platform: bool) -> str:
 
     head = ["Platform"] * with_platform + ["Overloads", "When", "Outcome", "Why"]
     return table(head, sorted(map(cells, rows)))
+
+
+def by_platform(rows: Sequence[known.Row]) -> str:
+    parts = [PLATFORMS]
+    for platform in sorted({str(row.on) for row in rows}):
+        own = [row for row in rows if str(row.on) == platform]
+        silent = [row for row in own if row.failure in ("wrong", None)]
+        parts += [f"### {platform}\n", *[failures(silent, False)] * bool(silent)]
+        if len(own) > len(silent):
+            parts.append(f"Faults in loading or running: {len(own) - len(silent)}.\n")
+    return "\n".join(parts)
 
 
 def page() -> str:
@@ -96,8 +117,8 @@ def page() -> str:
         ),
         "Left to PyTorch's decompositions": f"{names(decomposed - never)}\n\n{UNTRACEABLE}",
         "Known limits": failures([row for row in verified if row.on == known.On()], False),
-        "Known failures of one platform": failures(
-            [row for row in verified if row.on != known.On()], True
+        "Known failures of one platform": by_platform(
+            [row for row in verified if row.on != known.On()]
         ),
         "Reported by others, not verified": failures([row for row in rows if row.reported], True),
     }

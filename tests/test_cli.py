@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from onnxscript_ops.cli import main
-from tests.verify.support import BATCH, Deep, Function, chain, pool_with_divisor, sample, stock
+from tests.verifier.support import BATCH, Deep, Function, chain, pool_with_divisor, sample, stock
 
 
 @torch.library.custom_op("test_cli::mystery", mutates_args=())
@@ -113,7 +113,7 @@ def test_a_refused_export_leaves_the_earlier_file(run):
         ("compare stock.onnx --json stock.onnx", "uses that file"),
         ("compare stock.onnx --json stock.onnx.data", "uses that file"),
         ("verify model.pt2 stock.onnx --html orphan/../stock.onnx.data", "uses that file"),
-        ("export x.onnx.data -o x.onnx", "uses that file"),
+        ("export stock.onnx.data -o stock.onnx", "uses that file"),
         ("compare stock.onnx --html no/such.html", "folder does not exist"),
         ("compare stock.onnx --reproducer orphan", "in the way"),
         ("compare stock.onnx --threads 0", "threads must be"),
@@ -132,7 +132,25 @@ def test_what_cannot_run_gets_one_sentence(run, line, words):
     assert words in err and "--traceback" not in err
 
 
+@pytest.mark.slow
 def test_the_module_runs_and_passes_its_status_on():
     command = [sys.executable, "-m", "onnxscript_ops", "compare", "absent.onnx"]
     done = subprocess.run(command, cwd=pathlib.Path(__file__).parents[1], capture_output=True)
     assert done.returncode == 2 and b"Cannot read absent.onnx" in done.stderr
+
+
+def test_a_program_with_state_needs_no_state(tmp_path, monkeypatch, capsys):
+    class Total(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.ones(3))
+
+        def forward(self, x):
+            return self.total.add_(x) * 2
+
+    monkeypatch.chdir(tmp_path)
+    torch.export.save(torch.export.export(Total(), (torch.ones(3),)), "total.pt2")
+    for command in ("export total.pt2 -o total.onnx --verify", "verify total.pt2"):
+        assert main(command.split()) == 2
+        assert "--no-state" in capsys.readouterr().err
+        assert main([*command.split(), "--no-state"]) == 0

@@ -6,7 +6,7 @@ import runpy
 
 import pytest
 
-import onnxscript_ops.generation.caches  # noqa: F401  # its translation must outlast the examples
+import onnxscript_ops.generation.parts  # noqa: F401  # its translations must outlast the examples
 from onnxscript_ops.registry import declarations
 from scripts import api_reference
 

@@ -25,6 +25,9 @@ jobs:
         include:
           - os: ubuntu-latest
             sessions: lint typecheck ort_1_20 vision
+          - os: ubuntu-latest
+            python: "3.14"
+            sessions: newest -- --slice
     env:
       PYTHONUTF8: "1"
     steps:
@@ -33,7 +36,7 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: ${{ matrix.python || '3.11' }}
           cache: pip
       - run: python -m pip install nox
       - run: nox --sessions ${{ matrix.sessions }}

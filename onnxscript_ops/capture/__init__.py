@@ -1,10 +1,7 @@
 """From the user's model and example inputs to an ExportedProgram. It knows nothing of ONNX."""
 
-from onnxscript_ops.capture import tracing
-from onnxscript_ops.capture.adapters.recapture import recapturing
+from onnxscript_ops.capture.driver import Captured, capture, paused_collector
+from onnxscript_ops.capture.inputs import Example
 from onnxscript_ops.capture.modules import as_module
-from onnxscript_ops.capture.tracing import paused_collector
 
-capture = recapturing(tracing.capture)
-
-__all__ = ["as_module", "capture", "paused_collector"]
+__all__ = ["Captured", "Example", "as_module", "capture", "paused_collector"]

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from unittest import mock
 
 import torch
 
-from onnxscript_ops import torch_adapter
-from onnxscript_ops.capture.adapters import decompiler, torchscript
+from onnxscript_ops.capture.overrides import decompiler, torchscript
+from onnxscript_ops.capture.tracer import session
 
 
 class _Function(torch.nn.Module):
     """A plain function as a module, with the function's own signature."""
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.forward = function
         self.eval()
@@ -33,7 +33,7 @@ def as_module(model: Any) -> torch.nn.Module:
             f"model must be an nn.Module or an ExportedProgram, not {type(model).__name__}"
         )
     if isinstance(model, torch.nn.Module):
-        return torch_adapter.uncompiled(model)
+        return session.uncompiled(model)
     return _Function((lambda *args: model(*args)) if inspect.isbuiltin(model) else model)
 
 

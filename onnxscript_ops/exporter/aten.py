@@ -12,16 +12,17 @@ import onnxscript
 import onnxscript.tensor
 import torch
 
-from onnxscript_ops import targets, torch_adapter
+from onnxscript_ops import targets, torch_compat
 from onnxscript_ops.errors import Refusal
 from onnxscript_ops.exporter import evaluation, table
-from onnxscript_ops.graph import Tensor, context, dtypes, foreign, scripts
+from onnxscript_ops.graph import Tensor, context, dtypes
 from onnxscript_ops.graph.builder import Builder
-from onnxscript_ops.graph.replay import Replay
+from onnxscript_ops.importer import foreign, scripts
+from onnxscript_ops.importer.replay import Replay
 from onnxscript_ops.lowering import lower
 from onnxscript_ops.registry import declarations
 from onnxscript_ops.registry.calls import leaves, map_leaves
-from onnxscript_ops.torch_adapter import direct_calls, pytree
+from onnxscript_ops.torch_compat import direct_calls, pytree
 from onnxscript_ops.translation import custom, direct
 
 _DOMAIN = "onnxscript_ops.aten"
@@ -45,10 +46,10 @@ class Operator(onnxscript.values.Op):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         op, recorder = self._opoverload, onnxscript.evaluator.default()
-        if isinstance(recorder, Builder):
+        if isinstance(recorder, scripts.Evaluator):
             return direct.call(op, args, kwargs)
         if (bridge := custom.bridge.get()) is not None and bridge.recorder is recorder:
-            with context.current().recording():
+            with scripts.recording(context.current()):
                 results = direct.call(op, *map_leaves(bridge.as_ours, (args, kwargs)))
                 return pytree.tree_map(bridge.as_stock, results)
         if hasattr(recorder, "nodes"):
@@ -77,7 +78,10 @@ foreign.OUR_DOMAINS[_DOMAIN] = lambda name, *args, **kwargs: direct.call(
 
 
 def _at_once(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Results are of the kind that was given: PyTorch's, NumPy's or onnxscript's."""
+    """Run an operator now.
+
+    The results are of the kind given: PyTorch's, NumPy's or onnxscript's.
+    """
     given = {type(x) for x in leaves((args, kwargs))}
 
     def as_torch(x: Any) -> Any:
@@ -96,7 +100,7 @@ def _at_once(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 class _Borrowed(dict[ir.Value, Any]):
-    """Our twins of the stock exporter's values."""
+    """Maps each of the stock exporter's values to a tensor of ours, which is made on demand."""
 
     def __init__(self) -> None:
         self.originals: dict[ir.Value, ir.Value] = {}
@@ -128,13 +132,13 @@ def _inside_the_stock_exporter(recorder: Any, op: Any, args: Any, kwargs: dict[s
 
     def ours(x: Any) -> Any:
         found = replay.find(x, scope) if isinstance(x, ir.Value) else x
-        if isinstance(found, Tensor) and found.ir.producer():  # it is the stock exporter's to write
+        if isinstance(found, Tensor) and found.ir.producer():  # the stock exporter writes its node
             shape = [n if isinstance(n, int) else None for n in found.shape]
             return borrowed.twin(x, found.dtype, shape)
         return found
 
-    with builder.recording():
-        # That exporter gives a type only to the values of the captured program.
+    with scripts.recording(builder):
+        # The stock exporter gives a type only to the values of the captured program.
         untyped = (n for n in recorder.nodes if any(x.shape is None for x in n.outputs))
         replay.nodes(untyped, scope)
         results, structure = pytree.tree_flatten(direct.call(op, *map_leaves(ours, (args, kwargs))))
@@ -142,7 +146,7 @@ def _inside_the_stock_exporter(recorder: Any, op: Any, args: Any, kwargs: dict[s
     lower(graph, builder, target)
     outputs, stem = list(graph.outputs), f"{op}.{next(_calls)}"
     recorder.nodes.extend(table.handed_over(graph, builder, borrowed.originals, stem))
-    copies = [recorder.opset.Identity(torch_adapter.stock_value(recorder, x)) for x in outputs]
+    copies = [recorder.opset.Identity(torch_compat.stock_value(recorder, x)) for x in outputs]
     for copy, value in zip(copies, outputs):  # only the recorder's own values have operators
         copy.producer().replace_input_with(0, value)
         copy.type, copy.shape = value.type, value.shape

@@ -8,9 +8,10 @@ import onnx_ir as ir
 import onnxruntime
 import torch
 
-from onnxscript_ops import runtimes, targets, torch_adapter, versions
-from onnxscript_ops.exporter import checking, naming
+from onnxscript_ops import runtimes, targets, torch_compat, versions
+from onnxscript_ops.exporter import checking, naming, probes
 from onnxscript_ops.graph.builder import Builder
+from onnxscript_ops.importer import scripts
 from onnxscript_ops.lowering import lower
 from onnxscript_ops.origin import UNKNOWN_SOURCE
 from onnxscript_ops.registry.calls import leaves, map_leaves
@@ -27,9 +28,14 @@ def evaluate(op: Any, *args: Any, **kwargs: Any) -> Any:
     Results are tensors, as PyTorch's are. The arguments are left as they were, even by an in-place
     operator, which returns what it would have written.
     """
+    probes.require_fit_torch()
+    return evaluate_on(runtimes.resolve(), op, args, kwargs, target=installed_target())
+
+
+def installed_target() -> str:
+    """The target for the ONNX Runtime of this environment."""
     is_old = versions.is_older(onnxruntime.__version__, targets.DEFAULT_TARGET_VERSION)
-    target = "onnxruntime-1.20" if is_old else targets.DEFAULT_TARGET
-    return evaluate_on(runtimes.resolve(), op, args, kwargs, target=target)
+    return "onnxruntime-1.20" if is_old else targets.DEFAULT_TARGET
 
 
 def evaluate_on(
@@ -64,7 +70,7 @@ def single_call(
 ) -> tuple[ir.Model, dict[str, torch.Tensor], Any]:
     """The graph of one call, with every tensor an input; its feeds; and PyTorch's fake result."""
     # Without clean-up, a call on constants alone is translated too, and not left to PyTorch.
-    runtime, mode = targets.find(target), torch_adapter.new_fake_mode()
+    runtime, mode = targets.find(target), torch_compat.new_fake_mode()
     builder = Builder(targets.checked_opset(runtime, opset), optimize=False)
     translator, feeds = Translator(builder, mode), {}
     inputs: list[ir.Value] = []
@@ -75,11 +81,11 @@ def single_call(
         dense = x.detach().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
         inputs.append(ir.Value(name=f"input{len(inputs)}"))
         feeds[str(inputs[-1].name)] = torch.view_as_real(dense) if dense.is_complex() else dense
-        with torch_adapter.faking(mode):
+        with torch_compat.faking(mode):
             fake = torch.empty(dense.shape, dtype=dense.dtype, device=dense.device)
         return Slot(arriving(inputs[-1], fake), fake)
 
-    with builder.recording():
+    with scripts.recording(builder):
         builder.origin = {
             "aten_op": str(op),
             "module": "",
@@ -87,7 +93,7 @@ def single_call(
             "fx_node": "call",
         }
         args, kwargs = map_leaves(fed, (args, kwargs))
-        with torch_adapter.faking(mode):  # on twins, since an operator may change a fake's shape
+        with torch_compat.faking(mode):  # on twins, since an operator may change a fake's shape
             twins = map_leaves(
                 lambda x: x.detach() if isinstance(x, torch.Tensor) else x, fakes((args, kwargs))
             )

@@ -5,21 +5,23 @@ from __future__ import annotations
 import dataclasses
 import json
 import re
-import warnings
 
 import onnx_ir as ir
 from torch.export import ExportedProgram
 
-from onnxscript_ops.capture.tracing import REASONS
+from onnxscript_ops import errors
+from onnxscript_ops.capture.driver import REASONS
+from onnxscript_ops.capture.tracer.guards import Kind
 from onnxscript_ops.errors import ExportError
 from onnxscript_ops.exporter.naming import Names
 from onnxscript_ops.graph import checks
 from onnxscript_ops.lowering.dead_code import is_check
+from onnxscript_ops.numerics.indices import REQUIRED
 from onnxscript_ops.origin import UNKNOWN_SOURCE
-from onnxscript_ops.torch_adapter.decisions import Kind
 
 POLICIES = ("check", "refuse", "ignore")
 METADATA_KEY = "assumptions"
+_SIZE = re.compile(r"\bd\d+\b")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,9 +37,22 @@ class Assumption:
 
 
 def input_axes(graph: ir.Graph) -> dict[str, tuple[ir.Value, int]]:
-    """Where our name for each dynamic size comes from, before the user's takes its place."""
+    """The input and the axis of each dynamic size, by our name for that size."""
     sizes = ((size, (x, axis)) for x in graph.inputs for axis, size in enumerate(x.shape or ()))
     return {str(size): place for size, place in reversed(list(sizes)) if not isinstance(size, int)}
+
+
+def _in_users_names(condition: str, axes: dict[str, tuple[ir.Value, int]]) -> str:
+    """The condition in the user's names. An axis with no name of its own is `x.shape[i]`."""
+    sizes = {size: axes[size] for size in _SIZE.findall(condition) if size in axes}
+    labels = {size: str(x.shape[axis]) for size, (x, axis) in sizes.items()}  # type: ignore[index]
+    names = {
+        size: f"{x.name}.shape[{axis}]"
+        if labels[size] == size or list(labels.values()).count(labels[size]) > 1
+        else labels[size]
+        for size, (x, axis) in sizes.items()
+    }
+    return _SIZE.sub(lambda match: names.get(match[0], match[0]), condition)
 
 
 def settle(
@@ -45,20 +60,14 @@ def settle(
 ) -> list[Assumption]:
     """Name the checks, list them in the metadata, and warn or refuse as the policy says."""
 
-    def users_name(match: re.Match[str]) -> str:
-        if match[0] not in axes:
-            return match[0]
-        value, axis = axes[match[0]]
-        label = str(value.shape[axis])  # type: ignore[index]
-        return f"{value.name}.shape[{axis}]" if label == match[0] else label
-
     causes: dict[Assumption, str] = {}
     names = Names()
     for node in filter(is_check, model.graph.all_nodes()):
         facts = node.metadata_props
-        condition = re.sub(r"\bd\d+\b", users_name, facts.pop(checks.CONDITION))
+        condition = _in_users_names(facts.pop(checks.CONDITION), axes)
         cause, source = facts.pop(checks.CAUSE), facts.get("source") or UNKNOWN_SOURCE
-        causes[Assumption(condition, source, cause == Kind.ASSERTED)] = cause
+        if cause != REQUIRED:
+            causes[Assumption(condition, source, cause == Kind.ASSERTED)] = cause
         node.name = names.claim(f"assumption {condition} at {source}")
     if causes:
         model.metadata_props[METADATA_KEY] = json.dumps(list(map(dataclasses.asdict, causes)))
@@ -76,8 +85,7 @@ def settle(
             "assumptions='check' for a graph that stops at other inputs."
         )
     if lines:
-        warnings.warn(
-            f"The graph stops, where PyTorch gives a result, unless these hold:{''.join(lines)}",
-            stacklevel=3,
+        errors.warn(
+            f"The graph stops, where PyTorch gives a result, unless these hold:{''.join(lines)}"
         )
     return list(causes)

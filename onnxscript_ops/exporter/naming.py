@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -11,6 +12,7 @@ import onnx_ir as ir
 from onnxscript_ops.errors import ExportError
 from onnxscript_ops.lowering.dead_code import is_check
 
+_OUR_NAME = re.compile(r"\b[dn]\d+\b")
 _BROADCAST_OF_EQUALS = re.compile(r"broadcast\((.+), \1\)")
 
 
@@ -51,7 +53,7 @@ def name_everything(
     output_names: Sequence[str] = (),
     state: Sequence[str] = (),
 ) -> None:
-    """Also makes initializers of the constants and weights that are still in use.
+    """Name all values and nodes, and make initializers of the constants and weights in use.
 
     `state` names the last inputs, and with "next." before each name, the last outputs.
     """
@@ -81,29 +83,35 @@ def name_everything(
         graph.register_initializer(value)
     node_names = Names()
     for node in graph.all_nodes():
-        if not is_check(node):
-            node.name = node_names.claim(f"{node.metadata_props.get('fx_node', '')}/{node.op_type}")
+        stem = f"{node.metadata_props.get('fx_node', '')}/{node.op_type}"
+        node.name = node_names.claim(str(node.name) if is_check(node) else stem)
 
 
 def rename_axes(graph: ir.Graph, names: dict[str, str]) -> None:
-    """Put the user's names for dynamic sizes in the place of ours, inside formulas too."""
-    renamed: dict[str, str] = {}
+    """Replace our names for dynamic sizes by the user's, inside formulas too.
 
-    def rename(size: str) -> str:
-        if size not in renamed:
-            renamed[size] = names.get(size) or re.sub(
-                r"\b[dn]\d+\b", lambda m: names.get(m[0], m[0]), size
-            )
-            while match := _BROADCAST_OF_EQUALS.search(renamed[size]):
-                renamed[size] = renamed[size].replace(match[0], match[1])
-        return renamed[size]
+    Two sizes that may differ must not read the same inside the graph, or ONNX Runtime gives one
+    tensor the memory of another that it does not fit. There, all but the first of a name are called
+    what ONNX calls an unknown size. tract would hold any other name against that of the input.
+    """
+    firsts = {name: size for size, name in reversed(names.items())}
+    repeats = names.keys() - firsts.values()
+    unknown: dict[str, str] = {}
 
+    @functools.cache
+    def renamed(size: str, is_edge: bool) -> str:
+        if not is_edge and repeats & {size, *_OUR_NAME.findall(size)}:
+            return unknown.setdefault(size, f"unk__{len(unknown)}")
+        text = names.get(size) or _OUR_NAME.sub(lambda match: names.get(match[0], match[0]), size)
+        while match := _BROADCAST_OF_EQUALS.search(text):
+            text = text.replace(match[0], match[1])
+        return text
+
+    edges = {*graph.inputs, *graph.outputs}
     inputs = (value for inner in (graph, *graph.subgraphs()) for value in inner.inputs)
     for value in (*inputs, *(x for node in graph.all_nodes() for x in node.outputs)):
         if value.shape is not None and not value.shape.is_static():
+            sizes = (getattr(n, "value", n) for n in value.shape)
             value.shape = ir.Shape(
-                [
-                    rename(n.value) if isinstance(n, ir.SymbolicDim) and n.value else n
-                    for n in value.shape
-                ]
+                [renamed(n, value in edges) if isinstance(n, str) else n for n in sizes]
             )

@@ -11,7 +11,7 @@ from torch.onnx import TrainingMode
 
 
 def with_old_defaults(export: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    """Call `export` as that exporter reads the arguments."""
+    """Call `export`, reading the arguments as the TorchScript exporter does."""
     args = arguments["args"]
     changed = {
         "dynamo": True,

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from onnxscript_ops.exporter.pipeline import export
-from onnxscript_ops.torch_adapter.redirection import redirected
+from onnxscript_ops.torch_compat.redirection import redirected
 
 _STOCK_EXPORT = torch.onnx.export
 

@@ -1,28 +1,23 @@
-"""`export`: capture, translate, clean up, name, check, save."""
+"""`export`: reads its arguments, then captures, translates, lowers, narrows, verifies and saves."""
 
 from __future__ import annotations
 
 import os
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-from typing import IO, Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import IO, Any, NoReturn
 
-import onnx_ir as ir
 import torch
 from torch.export import ExportedProgram
 from torch.onnx import OperatorExportTypes, TrainingMode
 
 from onnxscript_ops import capture, targets
 from onnxscript_ops.errors import ExportError
-from onnxscript_ops.exporter import checking, ledger, old_scripts, saving, signature
-from onnxscript_ops.exporter.program import Program
-from onnxscript_ops.exporter.progress import stage
-from onnxscript_ops.graph.builder import EXCLUSIVE, Builder
-from onnxscript_ops.lowering import listing_all_refusals, lower
-from onnxscript_ops.ops.block_quantization import opset_for_blocks
+from onnxscript_ops.exporter import ledger, old_scripts, probes, saving, stages
+from onnxscript_ops.exporter.narrowing import Narrowing
+from onnxscript_ops.exporter.signature import Signature
+from onnxscript_ops.graph.builder import Builder
+from onnxscript_ops.importer.scripts import EXCLUSIVE
 from onnxscript_ops.registry.declarations import overload_of
-from onnxscript_ops.translation import walk
 
 
 def export(
@@ -55,10 +50,14 @@ def export(
     export_modules_as_functions: Any = False,
     autograd_inlining: bool = True,
     target: str = targets.DEFAULT_TARGET,
+    precision: str | None = None,
+    samples: Iterable[object] | None = None,
+    tolerance: float | None = None,
     metadata: bool = True,
     assumptions: str = "check",
     assume_finite: bool = False,
-    state: bool = False,
+    state: bool | None = None,
+    compare: bool = True,
 ) -> torch.onnx.ONNXProgram:
     """Export a model to an ONNX graph that gives PyTorch's results, or raise ExportError.
 
@@ -67,117 +66,95 @@ def export(
     Args:
         target: The runtime that the graph is for. "onnxruntime" works round what its CPU provider
             lacks or gets wrong; "onnx" writes whatever the standard allows.
+        precision: "float16", "int8" or "int4": narrow as much as `tolerance` allows. The program's
+            `precision` reports on it. "float32" narrows nothing.
+        samples: More inputs like `args`, on which the error is measured besides the example.
+        tolerance: The relative error that each output may have. By default it is 0.01 for float16,
+            0.1 for int8 and 0.25 for int4.
         assumptions: What to do where the graph holds only for some inputs. "check" has it stop at
             others, "refuse" raises ExportError, and "ignore" writes no checks.
         metadata: Whether each node says which operator, module and source line it comes from.
-        assume_finite: Write no guard against NaN, infinity or a fully masked row of attention.
-        state: Make what the model writes to into inputs, and outputs named `next.<path>`.
+        assume_finite: Write no guard against NaN, infinity, a fully masked row of attention or a
+            negative index of an embedding.
+        state: For a model whose writes change its later calls, which is refused by default. True
+            makes them inputs, and outputs named `next.<path>`. False exports the first call.
+        compare: Whether to run the model on the example, and hold the captured program against it.
     """
+    arguments = dict(locals())
+    probes.require_fit_torch()
     if not dynamo:
-        return old_scripts.with_old_defaults(export, dict(locals()))
-    _refuse(
-        report=report and "the error lists what is unsupported, and verify=True checks results",
-        profile=profile and "run a profiler such as cProfile around the call",
-        training=training == TrainingMode.TRAINING and "call model.train() instead",
-        operator_export_type=operator_export_type != OperatorExportTypes.ONNX
-        and "only standard operators are written; use custom_translation_table for others",
-        export_modules_as_functions=export_modules_as_functions
-        and "each node's metadata has its module's path instead",
-        assumptions=assumptions not in ledger.POLICIES and f"it is one of {ledger.POLICIES}",
-        autograd_inlining=not autograd_inlining and "torch.export always inlines",
-        dynamic_axes=dynamic_axes and dynamic_shapes and "give it or dynamic_shapes, not both",
-    )
+        return old_scripts.with_old_defaults(export, arguments)
+    narrowing = Narrowing.asked(precision, samples, tolerance, verbose)
+    _refuse_unsupported_arguments(narrows=narrowing is not None, **arguments)
     runtime = targets.find(target)
-    builder = Builder(
-        targets.checked_opset(runtime, opset_version),
-        optimize=optimize and do_constant_folding,
-        assume_finite=assume_finite,
-    )
+    opset = targets.checked_opset(runtime, opset_version)
+    builder = Builder(opset, optimize=optimize and do_constant_folding, assume_finite=assume_finite)
     table = {overload_of(op): function for op, function in (custom_translation_table or {}).items()}
     if f is not None and not hasattr(f, "write"):
-        saving.destination_of(f)
-    if isinstance(model, torch.onnx.ExportableModule) and not (
-        isinstance(args, torch.Tensor) or args or kwargs
-    ):
-        args, kwargs = model.example_arguments()
-        input_names, output_names = (
-            input_names or model.input_names(),
-            output_names or model.output_names(),
-        )
-        dynamic_shapes = dynamic_shapes or model.dynamic_shapes()
-    edges = signature.Signature(
-        args, kwargs, input_names, output_names, dynamic_shapes, dynamic_axes, state
+        saving.destination_of(f)  # a bad path fails now, and not after the work
+    edges = Signature(
+        model, args, kwargs, input_names, output_names, dynamic_shapes, dynamic_axes, state
     )
+    weights_are_fixed = export_params and not keep_initializers_as_inputs
 
+    run = stages.Stages(model, edges, runtime, builder, table, narrowing, assumptions, verbose)
     with EXCLUSIVE, capture.paused_collector():
-        with stage("capturing", verbose):
-            captured = edges.capture(model)
-        if opset_version is None:
-            builder.opset = max(builder.opset, opset_for_blocks(captured))
+        captured = run.capture(compare)
+        run.choose_opset(captured, is_given=opset_version is not None)
+        run.plan_narrowing(captured)
         if dump_exported_program:
-            Path(artifacts_dir).mkdir(parents=True, exist_ok=True)
-            torch.export.save(captured, Path(artifacts_dir, "onnx_export.pt2"))
-        with (
-            stage("translating", verbose, len(captured.graph.nodes)) as step,
-            listing_all_refusals(builder, runtime),
-        ):
-            translated = walk.translate(
-                captured,
-                builder,
-                table,
-                just_captured=captured is not model,
-                on_node=step,
-                checked=assumptions != "ignore",
-            )
-        graph = translated.model.graph
-        graph.opset_imports.update(
-            {d: v for d, v in (custom_opsets or {}).items() if d in builder.domains}
-        )
-        with stage("cleaning up", verbose):
-            fixed = export_params and not keep_initializers_as_inputs
-            rearranged = lower(graph, builder, runtime, weights_are_fixed=fixed).rearranged
-            if assume_finite:
-                translated.model.metadata_props["assume_finite"] = "true"
-            axes = ledger.input_axes(graph)
-            edges.name(graph, captured)
-            listed = ledger.settle(translated.model, axes, captured, assumptions)
-            checking.check(translated.model)
-    if written := list(dict.fromkeys([*translated.written, *edges.assigned])):
-        advice = "" if state else "pass state=True to carry the model's own, or "
-        warnings.warn(
-            f"The model writes to {', '.join(written)}. The outputs take that into account, but "
-            f"the next call does not: {advice}return the new values if you need them.",
-            stacklevel=2,
-        )
-
-    program = Program(translated.model, captured, rearranged, captured is not model, edges.state)
-    program.assumptions = listed
+            stages.dump(captured, artifacts_dir)
+        translated = run.translate(captured, custom_opsets)
+        program = run.lower(captured, translated, weights_are_fixed)
+    run.narrow(program, with_sources=metadata)
     if verify:
-        from onnxscript_ops.verify import verify_export
-
-        if captured is model:
-            verify_export(program, *edges.examples(captured))
-        else:
-            verify_export(program, *edges.given, model=model)
+        run.verify(captured, program)
     if not metadata:
-        for node in graph.all_nodes():
-            node.metadata_props.clear()
-    if keep_initializers_as_inputs or not export_params:
-        weights = [x for x in graph.initializers.values() if builder.tensors[x].value is None]
-        graph.inputs.extend(weights)
-        for weight in [] if export_params else weights:
-            del graph.initializers[str(weight.name)]
+        stages.strip_metadata(program.model.graph)
+    if not weights_are_fixed:
+        run.make_weights_inputs(program.model.graph, keep_values=export_params)
     if f is not None:
-        with stage("saving", verbose):
-            if hasattr(f, "write"):
-                f.write(ir.to_proto(program.model).SerializeToString())
-            else:
-                program.save(f, external_data=external_data)
+        run.save(program, f, external_data)
     edges.register_objects()
     return program
 
 
-def _refuse(**reasons: Any) -> None:
-    for argument, reason in reasons.items():
-        if reason:
-            raise ExportError(f"The argument `{argument}` cannot be honoured: {reason}.")
+def _refuse_unsupported_arguments(
+    *,
+    narrows: bool,
+    report: bool,
+    profile: bool,
+    training: TrainingMode,
+    operator_export_type: OperatorExportTypes,
+    export_modules_as_functions: object,
+    assumptions: str,
+    autograd_inlining: bool,
+    dynamic_axes: object,
+    dynamic_shapes: object,
+    keep_initializers_as_inputs: bool,
+    export_params: bool,
+    **supported: object,
+) -> None:
+    def refuse(argument: str, reason: str) -> NoReturn:
+        raise ExportError(f"The argument `{argument}` cannot be honoured: {reason}.")
+
+    if report:
+        refuse("report", "the error lists what is unsupported, and verify=True checks results")
+    if profile:
+        refuse("profile", "run a profiler such as cProfile around the call")
+    if training == TrainingMode.TRAINING:
+        refuse("training", "call model.train() instead")
+    if operator_export_type != OperatorExportTypes.ONNX:
+        reason = "only standard operators are written; use custom_translation_table for others"
+        refuse("operator_export_type", reason)
+    if export_modules_as_functions:
+        refuse("export_modules_as_functions", "each node's metadata has its module's path instead")
+    if assumptions not in ledger.POLICIES:
+        refuse("assumptions", f"it is one of {ledger.POLICIES}")
+    if not autograd_inlining:
+        refuse("autograd_inlining", "torch.export always inlines")
+    if dynamic_axes and dynamic_shapes:
+        refuse("dynamic_axes", "give it or dynamic_shapes, not both")
+    if narrows and (keep_initializers_as_inputs or not export_params):
+        reason = "a tolerance holds only for the weights that it was measured with, so store them"
+        refuse("precision", reason)

@@ -14,7 +14,9 @@ _QUIET_SECONDS = 1.0
 
 
 @contextlib.contextmanager
-def stage(name: str, verbose: bool | None, total: int | None = None) -> Iterator[Callable[[], Any]]:
+def stage(
+    name: str, verbose: bool | None, total: int | None = None, unit: str = "nodes"
+) -> Iterator[Callable[[], Any]]:
     """Yields a function to call after each step. By default only a terminal is written to."""
     on_terminal = sys.stderr is not None and sys.stderr.isatty()
     if verbose and not on_terminal:
@@ -28,7 +30,7 @@ def stage(name: str, verbose: bool | None, total: int | None = None) -> Iterator
     with tqdm.tqdm(
         desc=name,
         total=total,
-        unit=" nodes",
+        unit=f" {unit}",
         bar_format=layout,
         delay=delay,
         miniters=0,

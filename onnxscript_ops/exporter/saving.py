@@ -16,33 +16,35 @@ import signal
 import tempfile
 import threading
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 import filelock
 import onnx_ir as ir
 
+from onnxscript_ops.exporter.serialization import data_of, write
+
 Destination = str | os.PathLike[str] | IO[bytes]
 
 
-def save(write: Callable[..., None], destination: Destination, **options: Any) -> None:
-    """`write` is `torch.onnx.ONNXProgram.save`, and `options` are its own."""
+def save(model: ir.Model, destination: Destination, **options: Any) -> None:
+    """Save a model to a path or an open file, with the options of `torch.onnx.ONNXProgram.save`."""
     one_file = options | {"external_data": False}
     if not isinstance(destination, str | os.PathLike):
         if options.get("external_data"):
             raise TypeError("external_data=True needs a path: an open file cannot hold two files.")
-        return _stream(write, destination, one_file)
+        return _stream(model, destination, one_file)
     given, path = Path(destination), destination_of(destination)
     if given.exists() and not given.is_file():  # a device or a pipe is written to, not replaced
         with open(given, "wb") as file:
-            return _stream(write, file, one_file)
+            return _stream(model, file, one_file)
     # Data is looked for beside the link, where onnx.load follows no second link. One file is safe.
     link_folder = None if given.parent.samefile(path.parent) else given.parent
     place = _Place(path, link_folder)
     try:
         with place.locked():
-            write(place.drafts / path.name, **(one_file if link_folder else options))
+            write(model, place.drafts / path.name, **(one_file if link_folder else options))
             place.move_in()
     except OSError as error:
         state = "It holds the new model" if place.is_replaced else "Earlier files are unchanged"
@@ -60,11 +62,11 @@ def destination_of(destination: str | os.PathLike[str]) -> Path:
     return path
 
 
-def _stream(write: Callable[..., None], file: IO[bytes], options: dict[str, Any]) -> None:
+def _stream(model: ir.Model, file: IO[bytes], options: dict[str, Any]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         draft = Path(folder, "model.onnx")
-        write(draft, **options)
-        if _data_of(draft).exists():
+        write(model, draft, **options)
+        if data_of(draft).exists():
             raise ValueError("The weights do not fit in one file: save the model to a path.")
         with open(draft, "rb") as source:
             shutil.copyfileobj(source, file)
@@ -100,14 +102,14 @@ class _Place:
                     lock.unlink()
 
     def move_in(self) -> None:
-        graph, data = self.drafts / self.path.name, _data_of(self.path)
-        draft_data = _data_of(graph)
+        graph, data = self.drafts / self.path.name, data_of(self.path)
+        draft_data = data_of(graph)
         _keep_mode(graph, self.path)
         if draft_data.exists():
             _keep_mode(draft_data, data, self.path)
         needs_interim = draft_data.exists() and self.path.exists()
         interim = self._draft_interim(graph) if needs_interim else None
-        with _interrupt_deferred():
+        with interrupt_deferred():
             with contextlib.ExitStack() as undo:
                 if interim:
                     self._add_data(interim.data, undo)
@@ -134,7 +136,7 @@ class _Place:
             stem.with_suffix(".earlier"),
         )
         shutil.copy2(self.path, interim.earlier_graph)
-        shutil.copy(_data_of(graph), interim.data)  # onnx.load refuses data with two hard links
+        shutil.copy(data_of(graph), interim.data)  # onnx.load refuses data with two hard links
         _save_with_location(graph, interim.graph, interim.data.name)
         return interim
 
@@ -159,10 +161,6 @@ class _Interim:
     earlier_graph: Path
 
 
-def _data_of(graph: Path) -> Path:
-    return graph.with_name(f"{graph.name}.data")
-
-
 def _keep_mode(draft: Path, *earlier: Path) -> None:
     if existing := [path for path in earlier if path.is_file()]:
         shutil.copymode(existing[0], draft)
@@ -180,7 +178,7 @@ def _save_with_location(source: Path, copy: Path, location: str) -> None:
 
 
 @contextlib.contextmanager
-def _interrupt_deferred() -> Iterator[None]:
+def interrupt_deferred() -> Iterator[None]:
     """Ctrl-C takes effect when the block has ended."""
     if threading.current_thread() is not threading.main_thread():
         yield

@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import collections
-import functools
 import inspect
 import itertools
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
 import torch
-from torch.export import Dim, ExportedProgram
+from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
-from onnxscript_ops import capture
-from onnxscript_ops.capture import modules, state
-from onnxscript_ops.capture.adapters import objects
+from onnxscript_ops import capture, errors
+from onnxscript_ops.capture import axes, state
+from onnxscript_ops.capture.overrides import objects
+from onnxscript_ops.capture.state import lasting
 from onnxscript_ops.errors import ExportError
-from onnxscript_ops.exporter import axes, naming
-from onnxscript_ops.torch_adapter import pytree, trees
+from onnxscript_ops.exporter import naming
+from onnxscript_ops.torch_compat import pytree, trees
 
 
 class Signature:
@@ -28,14 +27,22 @@ class Signature:
 
     def __init__(
         self,
+        model: object,
         args: Any,
         kwargs: dict[str, Any] | None,
         input_names: Sequence[str] | None,
         output_names: Sequence[str] | None,
         dynamic_shapes: Any,
         dynamic_axes: Mapping[str, Any] | None,
-        carries_state: bool = False,
+        carries_state: bool | None = None,
     ) -> None:
+        if isinstance(model, torch.onnx.ExportableModule) and not (
+            isinstance(args, torch.Tensor) or args or kwargs
+        ):
+            args, kwargs = model.example_arguments()
+            input_names = input_names or model.input_names()
+            output_names = output_names or model.output_names()
+            dynamic_shapes = dynamic_shapes or model.dynamic_shapes()
         args = () if args is None else tuple(args) if isinstance(args, tuple | list) else (args,)
         if not kwargs and args and isinstance(args[-1], dict):  # as torch.onnx.export reads it
             args, kwargs = args[:-1], args[-1]
@@ -51,21 +58,23 @@ class Signature:
         #: For each flattened input, its dynamic axes.
         self._entries: list[Any] = []
         self._carries_state = carries_state
-        #: After the capture: the state, or else the attributes whose assignment a graph forgets.
+        #: The state that the capture has found, with `state=True`.
         self.state: state.State | None = None
-        self.assigned: list[str] = []
 
-    def capture(self, model: Any) -> ExportedProgram:
+    def capture(
+        self, model: Any, compare: bool, judge_of_loops: Callable[[ExportedProgram], bool] | None
+    ) -> ExportedProgram:
         if isinstance(model, ExportedProgram):
             if self._carries_state:
                 raise ExportError("state=True needs the module, and not its ExportedProgram.")
+            if self._carries_state is None and (writes := lasting.written_state(model)):
+                raise lasting.refusal_of_program(writes)
             return model
         module = capture.as_module(model)
         if module.training and any(map(_depends_on_mode, module.modules())):
-            warnings.warn(
+            errors.warn(
                 "The model is exported in training mode, with dropout and batch statistics. "
-                "For inference, call model.eval() first.",
-                stacklevel=3,
+                "For inference, call model.eval() first."
             )
         call = inspect.signature(module.forward), self.args, self.kwargs
         shapes = self.dynamic_shapes
@@ -76,46 +85,16 @@ class Signature:
         elif shapes and isinstance(shapes, dict | tuple | list):
             self._entries = axes.by_input(*call, shapes)
 
-        with objects.closing_inputs(module, self.given) as counters:
-            attempt = functools.partial(self._with_counters, module, counters)
-            if self._carries_state:
-                self.state = state.State(module)
-                with self.state.carried():
-                    return state.settled(self.state, attempt)
-            with state.watching(module) as remembered:
-                program = attempt()
-            self.assigned = remembered(program)
-            return program
-
-    def _with_counters(self, module: torch.nn.Module, counters: set[trees.Path]) -> ExportedProgram:
-        try:
-            program = self._once(module)
-        except ExportError:
-            if not self._make_dynamic(counters):
-                raise
-            return self._once(module)
-        return self._once(module) if self._make_dynamic(counters) else program
-
-    def _once(self, module: torch.nn.Module) -> ExportedProgram:
-        kwargs, entries, shapes = self.kwargs, self._entries, self.dynamic_shapes
-        if self.state is not None:
-            entries = entries or [None] * len(pytree.tree_leaves((self.args, kwargs)))
-            dynamic = self.state.dynamic_axes().values()
-            entries = [*entries, *(dict.fromkeys(each, Dim.AUTO) or None for each in dynamic)]
-            kwargs = {**kwargs, state.KEYWORD: self.state.examples()}
-        with modules.keywords_spelled_out(module, kwargs if shapes or entries else ()):
-            if entries:
-                parameters = inspect.signature(module.forward)
-                shapes = axes.as_dynamic_shapes(parameters, self.args, kwargs, entries)
-            return capture.capture(module, self.args, kwargs, shapes)
-
-    def _make_dynamic(self, counters: set[trees.Path]) -> bool:
-        """A counter in an object with dynamic axes, such as a cache's length, must vary too."""
-        entries = dict(zip(trees.leaves_by_path((self.args, self.kwargs)), self._entries))
-        dynamic = {path[:2] for path, entry in entries.items() if entry}
-        fixed = [path for path in counters if path[:2] in dynamic and entries[path] is None]
-        self._entries = list((entries | dict.fromkeys(fixed, Dim.DYNAMIC)).values())
-        return bool(fixed)
+        example = capture.Example(self.given, self.dynamic_shapes, self._entries)
+        captured = capture.capture(
+            module,
+            example,
+            state=self._carries_state,
+            compare=compare,
+            judge_of_loops=judge_of_loops,
+        )
+        self._entries, self.state = example.entries, captured.state
+        return captured.program
 
     def _leaf_names(self, *call: Any) -> list[str]:
         leaves = pytree.tree_leaves((self.args, self.kwargs))
@@ -187,10 +166,9 @@ class Signature:
                 if label and not isinstance(size, int):
                     kept = names.setdefault(str(size.value), label)
                     if kept != label and value.is_graph_input():
-                        warnings.warn(
+                        errors.warn(
                             f"Axis {axis} of {value.name!r} is named {kept!r} and not {label!r}, "
-                            "because the model needs the two to be equal.",
-                            stacklevel=3,
+                            "because the model needs the two to be equal."
                         )
         if names:
             naming.rename_axes(graph, names)
@@ -201,12 +179,13 @@ def _depends_on_mode(module: torch.nn.Module) -> bool:
 
 
 def _name_by_keys(graph: ir.Graph, program: ExportedProgram, has_state: bool) -> None:
-    """An output with no key or field on its path keeps its default name."""
+    """Name each output by the keys and fields on its path, if it has any."""
     specs = program.graph_signature.output_specs
     results = [spec.arg for spec in specs if spec.kind == OutputKind.USER_OUTPUT]
     structure = program.call_spec.out_spec
     paths = trees.paths(structure.children()[0] if has_state else structure)
-    paths = [path for path, x in zip(paths, results) if getattr(x, "value", x) is not None]
+    is_kept = (not isinstance(getattr(x, "value", x), str | None) for x in results)
+    paths = list(itertools.compress(paths, is_kept))
     short = [tuple(itertools.dropwhile(lambda key: isinstance(key, int), p)) for p in paths]
     counts = collections.Counter(short)
     for value, path, keys in zip(graph.outputs, paths, short):

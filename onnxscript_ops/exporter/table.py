@@ -10,12 +10,14 @@ import onnx_ir as ir
 import onnxscript
 import torch
 
-from onnxscript_ops import origin, targets, torch_adapter
+from onnxscript_ops import origin, targets, torch_compat
+from onnxscript_ops.exporter import probes
 from onnxscript_ops.exporter.naming import Names, stored_values
 from onnxscript_ops.graph import Tensor, reshape
 from onnxscript_ops.graph import op as onnx_op
 from onnxscript_ops.graph.builder import Builder
 from onnxscript_ops.graph.schemas import Request
+from onnxscript_ops.importer import scripts
 from onnxscript_ops.lowering import Lowering, Target, lower
 from onnxscript_ops.lowering.dead_code import remove_dead_nodes
 from onnxscript_ops.lowering.legalization import legalize, spell_for_opset
@@ -32,7 +34,10 @@ _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 
 
 def _hide_from_stock_optimizer(lowering: Lowering) -> None:
-    """It deletes `x + 1e-8` and `x * 1.00001`, if the constant has rank 0."""
+    """Hide `x + 1e-8` and `x * 1.00001` from the stock optimizer, which would delete them.
+
+    It does so only if the constant has rank 0.
+    """
     builder = lowering.builder
 
     def with_vectors(node: ir.Node, request: Request) -> Tensor | None:
@@ -56,9 +61,10 @@ def translation_table(*, target: str = targets.DEFAULT_TARGET) -> dict[Any, Call
     It covers every operator that the stock exporter translates, so that none falls back to torchlib
     unnoticed. Complex inputs are the exception: the stock exporter shows them to no table.
     """
+    probes.require_fit_torch()
     runtime = for_stock(target)
     ours = [op for op, is_complex in declarations() if not is_complex]
-    return {op: _entry(op, runtime) for op in (*ours, *torch_adapter.stock_operators())}
+    return {op: _entry(op, runtime) for op in (*ours, *torch_compat.stock_operators())}
 
 
 def for_stock(target: str) -> Target:
@@ -71,7 +77,7 @@ def for_stock(target: str) -> Target:
 
 def _entry(op: Any, target: Target) -> Callable[..., Any]:
     def translate(*args, **kwargs):  # type: ignore[no-untyped-def]  # the stock exporter reads these
-        return _translate(torch_adapter.stock_node(op), (args, kwargs), target)
+        return _translate(torch_compat.stock_node(op), (args, kwargs), target)
 
     return translate
 
@@ -79,10 +85,10 @@ def _entry(op: Any, target: Target) -> Callable[..., Any]:
 def _translate(node: torch.fx.Node, stock_arguments: Any, target: Target) -> Any:
     recorder: Any = onnxscript.evaluator.default()
     builder = Builder(targets.checked_opset(target, recorder.opset.version))
-    translator = Translator(builder, torch_adapter.fake_mode_of(node.graph))
+    translator = Translator(builder, torch_compat.fake_mode_of(node.graph))
     slots: dict[torch.fx.Node, Slot] = {}
     borrowed: dict[ir.Value, ir.Value] = {}
-    with builder.recording():
+    with scripts.recording(builder):
         builder.origin = origin.describe(node, {})
         for source, value in zip(leaves((node.args, node.kwargs)), leaves(stock_arguments)):
             if isinstance(source, torch.fx.Node) and source not in slots:
@@ -107,13 +113,13 @@ def _translate(node: torch.fx.Node, stock_arguments: Any, target: Target) -> Any
 def _received(builder: Builder, twin: ir.Value, value: ir.Value, fake: Any) -> Any:
     if isinstance(fake, torch.SymFloat):  # float32, in the stock exporter
         return conform(builder.wrap(twin, torch.float32, ()), fake)
-    if isinstance(fake, (torch.Tensor, *torch_adapter.SYMBOLS)):
+    if isinstance(fake, (torch.Tensor, *torch_compat.SYMBOLS)):
         return arriving(twin, fake)
     return fake
 
 
 def own_values(results: list[Any], fakes: list[Any]) -> list[ir.Value]:
-    """The stock exporter renames what it is given, so each result is a value of its own."""
+    """The results, each as a value of its own, since the stock exporter renames them."""
     outputs: list[ir.Value] = []
     for result, fake in zip(results, fakes):
         tensor = leaving(0 if result is None else result)

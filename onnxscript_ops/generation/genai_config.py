@@ -6,37 +6,25 @@ from typing import Any
 
 import onnx_ir as ir
 
+from onnxscript_ops.generation import parts
 from onnxscript_ops.lowering.rewriting import readers
 
-_CONTEXT_NAMES = ("max_target_positions", "max_position_embeddings", "max_seq_len")
-#: The runtime wants a limit, even for a model with relative positions.
-_UNLIMITED_CONTEXT = 8192
-#: The settings that transformers and the runtime share, with transformers' defaults.
-_SEARCH = {
-    "do_sample": False,
-    "length_penalty": 1.0,
-    "min_length": 0,
-    "no_repeat_ngram_size": 0,
-    "num_beams": 1,
-    "repetition_penalty": 1.0,
-    "temperature": 1.0,
-    "top_k": 50,
-    "top_p": 1.0,
-}
+#: The runtime computes the cache again after these short contexts, for a model of that type.
+_RECOMPUTING_TYPES = {4096: "phi3", 8192: "phi3small"}
 
 
-def of(model: Any, graphs: dict[str, ir.Graph]) -> dict[str, Any]:
-    config, settings = model.config.get_text_config(decoder=True), model.generation_config
+def of(step: parts.Decoder | parts.CrossDecoder, graphs: dict[str, ir.Graph]) -> dict[str, Any]:
+    config, settings = step.model.config.get_text_config(decoder=True), step.settings
     file, graph = list(graphs.items())[-1]
     pasts = [x for x in graph.inputs if str(x.name).startswith("past_key_values.")]
+    pasts = [x for x in pasts if str(x.name).endswith((".key", ".value"))]
     _, heads, _, width = _shape(pasts[0])
-    limits = (getattr(config, name, None) for name in _CONTEXT_NAMES)
-    context = next((n for n in limits if n and n > 0), _UNLIMITED_CONTEXT)
+    query_heads = getattr(config, "num_attention_heads", heads)
     decoder: dict[str, Any] = {
         "filename": file,
         "head_size": width,
         "hidden_size": config.hidden_size,
-        "num_attention_heads": getattr(config, "num_attention_heads", heads),
+        "num_attention_heads": query_heads if isinstance(query_heads, int) else heads,
         "num_hidden_layers": len(pasts) // 2,
         "num_key_value_heads": heads,
         "inputs": {"input_ids": "input_ids", **_names("past", "past_key_values")},
@@ -44,21 +32,23 @@ def of(model: Any, graphs: dict[str, ir.Graph]) -> dict[str, Any]:
     }
     described = {
         "type": "decoder",
-        "context_length": context,
+        "context_length": settings.context,
         "vocab_size": _shape(graph.outputs[0])[2],
         "decoder": decoder,
-        **_special_tokens(settings),
+        **settings.tokens(),
     }
-    if model.main_input_name == "input_features":  # the one kind of encoder that the runtime runs
+    shares = False
+    if isinstance(step, parts.Decoder):
+        described["type"] = _RECOMPUTING_TYPES.get(step.short_context or 0, "decoder")
+        attended = pasts[:-2] if step.packing.has_state else pasts
+        shares = all(map(_is_updated_in_place, attended))
+    elif step.model.main_input_name == "input_features":  # the one encoder that the runtime runs
         decoder["inputs"] |= _names("cross_past", "cross")
         described |= {"type": "whisper", "encoder": _audio_encoder(graphs["encoder.onnx"])}
-    search = {
-        name: default if (given := getattr(settings, name, None)) is None else given
-        for name, default in _SEARCH.items()
-    }
-    shares = not model.config.is_encoder_decoder and all(map(_is_updated_in_place, pasts))
-    search |= {"max_length": context, "past_present_share_buffer": shares}
-    return {"model": described, "search": search}
+    if "embedding.onnx" in graphs:
+        decoder["hidden_size"] = _shape(graphs["embedding.onnx"].outputs[0])[2]
+        described |= _towers(graphs)
+    return {"model": described, "search": settings.search() | {"past_present_share_buffer": shares}}
 
 
 def _shape(value: ir.Value) -> list[Any]:
@@ -69,16 +59,17 @@ def _names(role: str, prefix: str) -> dict[str, str]:
     return {f"{role}_{part}_names": f"{prefix}.%d.{part}" for part in ("key", "value")}
 
 
-def _special_tokens(settings: Any) -> dict[str, Any]:
-    ends = settings.eos_token_id
-    ends = [ends] if isinstance(ends, int) else list(ends or ())
-    padding = next((n for n in (settings.pad_token_id, *ends) if n is not None), None)
-    tokens = {
-        "bos_token_id": settings.bos_token_id,
-        "eos_token_id": ends or None,
-        "pad_token_id": padding,
+def _towers(graphs: dict[str, ir.Graph]) -> dict[str, Any]:
+    """The towers' configuration, under a model type for which the runtime has its plain loop."""
+    described = {
+        "type": "gemma3",
+        "vision": {"filename": "vision.onnx"},
+        "embedding": {"filename": "embedding.onnx"},
     }
-    return {name: token for name, token in tokens.items() if token is not None}
+    if "speech.onnx" in graphs:
+        speech = {"filename": "speech.onnx", "config_filename": "audio_processor_config.json"}
+        described |= {"type": "phi4mm", "speech": speech}
+    return described
 
 
 def _audio_encoder(graph: ir.Graph) -> dict[str, Any]:
@@ -92,5 +83,8 @@ def _audio_encoder(graph: ir.Graph) -> dict[str, Any]:
 
 
 def _is_updated_in_place(past: ir.Value) -> bool:
-    """Whether only GroupQueryAttention reads it, which lets past and present be one buffer."""
-    return [node.op_type for node in readers(past)] == ["GroupQueryAttention"]
+    """Whether GroupQueryAttention extends the past, which lets past and present be one buffer.
+
+    The model reads it only through a Reshape, so a Slice is our check of its last token.
+    """
+    return [x.op_type for x in readers(past) if x.op_type != "Slice"] == ["GroupQueryAttention"]

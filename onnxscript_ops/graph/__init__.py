@@ -3,12 +3,10 @@
 from onnxscript_ops.graph.checks import require_equal
 from onnxscript_ops.graph.complex import (
     Complex,
-    Numeric,
     abs_squared,
     bilinear,
     conj,
     convert,
-    partwise,
     real_part,
 )
 from onnxscript_ops.graph.composites import composite
@@ -17,6 +15,7 @@ from onnxscript_ops.graph.control import cond, loop
 from onnxscript_ops.graph.dtypes import FLOATS, HALVES, INTEGERS, extremes, wide
 from onnxscript_ops.graph.inference import broadcast_shape
 from onnxscript_ops.graph.operators import op
+from onnxscript_ops.graph.parts import Numeric, partwise
 from onnxscript_ops.graph.reductions import (
     Axes,
     reduce_all,
@@ -32,7 +31,6 @@ from onnxscript_ops.graph.shapes import (
     axes_of,
     axis_of,
     broadcast,
-    concat,
     expand,
     flatten,
     move_axis,
@@ -41,7 +39,6 @@ from onnxscript_ops.graph.shapes import (
     replaced,
     reshape,
     squeeze,
-    stack,
     transpose,
     unsqueeze,
 )
@@ -54,7 +51,17 @@ from onnxscript_ops.graph.size import (
     size_max,
     size_min,
 )
-from onnxscript_ops.graph.slicing import flip, narrow, pad, sliced, take, take_along
+from onnxscript_ops.graph.slicing import (
+    concat,
+    flip,
+    narrow,
+    pad,
+    slice_length,
+    sliced,
+    stack,
+    take,
+    take_along,
+)
 from onnxscript_ops.graph.tensor import Scalar, Tensor
 from onnxscript_ops.graph.values import (
     arange,

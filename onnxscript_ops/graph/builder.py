@@ -7,33 +7,31 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import threading
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import onnx_ir as ir
-import onnxscript.evaluator
 import torch
 
-from onnxscript_ops.graph import context, dtypes, size_nodes
+from onnxscript_ops.graph import dtypes, recorder, shapes, size_nodes, slicing
+from onnxscript_ops.graph.complex import Complex
 from onnxscript_ops.graph.inference import infer
 from onnxscript_ops.graph.schemas import Request, Signature, modernized, signature
-from onnxscript_ops.graph.size import Dim, Size, is_static
+from onnxscript_ops.graph.scope import Scope
+from onnxscript_ops.graph.size import Dim, Read, Size, is_static
 from onnxscript_ops.graph.storage import StoredTensor
 from onnxscript_ops.graph.tensor import Tensor
+from onnxscript_ops.origin import inherited
 
 RANDOM_OPS = frozenset(
     """Bernoulli Dropout Multinomial RandomNormal RandomNormalLike RandomUniform
     RandomUniformLike""".split()
 )
-#: That of composites, which no finished graph holds.
+#: The domain of composites, which no finished graph holds.
 COMPOSITE_DOMAIN = "onnxscript_ops"
 RESHAPES = ("Reshape", "Squeeze", "Unsqueeze")
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 _SHARED_CONSTANT_BYTES = 1 << 22
-
-#: onnxscript's default evaluator is global, and so is much of what torch.export patches.
-EXCLUSIVE = threading.RLock()
 
 
 class Builder:
@@ -49,33 +47,58 @@ class Builder:
         #: Metadata for the nodes that are recorded next.
         self.origin: dict[str, str] = {}
         self.tensors: dict[ir.Value, Tensor] = {}
-        #: What each node was asked as. Control flow and other domains' nodes have no entry.
+        #: The request that each node was recorded from. Control flow and other domains' nodes have
+        #: none.
         self.requests: dict[ir.Node, Request] = {}
         self.domains: dict[str, int] = {}
-        #: What has been computed in this graph and the graphs that enclose it.
-        self.memo: collections.ChainMap[Hashable, Any] = collections.ChainMap()
+        #: What the user calls each axis of the inputs: see `labels.py`.
+        self.labels: dict[Read, Dim] = {}
+        self.scope = Scope()
+        #: False if the user has asked for a graph without checks.
+        self.writes_checks = True
         self._forwarded: dict[ir.Value, list[Tensor]] = {}
         self._constants: dict[Hashable, Tensor] = {}
         self._serial = itertools.count()
 
+    @property
+    def memo(self) -> collections.ChainMap[Hashable, Any]:
+        return self.scope.memo
+
     @contextlib.contextmanager
     def recording(self) -> Iterator[Builder]:
-        """Make this the graph that `op`, tensors and onnxscript's own opsets record into."""
-        with EXCLUSIVE, onnxscript.evaluator.default_as(self):
-            token = context.active.set(self)
-            try:
-                yield self
-            finally:
-                context.active.reset(token)
+        """Make this the graph that `op` and tensors record into.
+
+        `importer.scripts.recording` does the same for onnxscript's opsets and scripts too.
+        """
+        token = recorder.active.set(self)
+        try:
+            yield self
+        finally:
+            recorder.active.reset(token)
 
     @contextlib.contextmanager
     def subgraph(self) -> Iterator[list[ir.Node]]:
-        outer = self.nodes, self.memo
-        self.nodes, self.memo = [], self.memo.new_child()
+        outer = self.nodes, self.scope
+        self.nodes, self.scope = [], self.scope.child()
         try:
             yield self.nodes
         finally:
-            self.nodes, self.memo = outer
+            self.nodes, self.scope = outer
+
+    @contextlib.contextmanager
+    def at(self, node: ir.Node) -> Iterator[None]:
+        """Record into a finished graph, just before a node and with its origin."""
+        saved = self.nodes, self.scope, self.origin
+        # What was remembered so far may lie later in the graph.
+        self.nodes, self.scope = [], Scope()
+        self.origin = origin_of(node)
+        try:
+            yield
+            assert node.graph is not None
+            if self.nodes:
+                node.graph.insert_before(node, self.nodes)
+        finally:
+            self.nodes, self.scope, self.origin = saved
 
     def fresh_name(self, prefix: str) -> str:
         return f"{prefix}{next(self._serial)}"
@@ -104,19 +127,24 @@ class Builder:
         identity = stored.tobytes() if stored.nbytes <= _SHARED_CONSTANT_BYTES else id(stored)
         key = (contents.dtype, contents.shape, identity)
         if key not in self._constants:
-            tensor = self.wrap(ir.Value(const_value=stored), contents.dtype, contents.shape)
-            tensor.value = contents.detach().cpu()
-            if contents.dtype == torch.int64 and contents.ndim <= 1 and contents.numel() <= 16:
-                tensor.entries = tuple(contents.reshape(-1).tolist())
-            self._constants[key] = tensor
+            self._constants[key] = self.new_constant(contents)
         return self._constants[key]
+
+    def new_constant(self, contents: torch.Tensor) -> Tensor:
+        """A constant that is not shared with equal ones."""
+        stored = ir.Value(const_value=StoredTensor(contents))
+        tensor = self.wrap(stored, contents.dtype, contents.shape)
+        tensor.value = contents.detach().cpu()
+        if contents.dtype == torch.int64 and contents.ndim <= 1 and contents.numel() <= 16:
+            tensor.entries = tuple(contents.reshape(-1).tolist())
+        return tensor
 
     def coerce(self, x: Any, dtype: torch.dtype) -> Tensor:
         """A tensor, a Size, a number or a list of them, as a tensor of `dtype`."""
         if isinstance(x, Tensor):
             return x.to(dtype)
         if isinstance(x, Size):
-            return self.scalar_of(x).to(dtype)
+            return size_nodes.scalar(self, x).to(dtype)
         if isinstance(x, torch.Tensor):
             return self.constant(x.to(dtype))
         if isinstance(x, list | tuple) and any(isinstance(item, Size | Tensor) for item in x):
@@ -127,8 +155,11 @@ class Builder:
             self._constants[key] = self.constant(exact.to(dtype))
         return self._constants[key]
 
-    def scalar_of(self, size: Size) -> Tensor:
-        return size_nodes.scalar(self, size)
+    def complex_number(self, number: complex, dtype: torch.dtype) -> Complex:
+        return Complex.of(number, dtype)
+
+    subscript = staticmethod(slicing.subscript)
+    transpose = staticmethod(shapes.transpose)
 
     def emit(self, op_type: str, *inputs: Any, **options: Any) -> Any:
         """Record one ONNX operator.
@@ -209,7 +240,10 @@ class Builder:
         return results
 
     def may_share(self, request: Request) -> bool:
-        """Whether equal nodes may be one. An Identity is there to have a value of its own."""
+        """Whether equal nodes may be merged.
+
+        Draws may not, nor an Identity, which exists to be distinct.
+        """
         return self.optimize and request.op_type not in RANDOM_OPS and request.op_type != "Identity"
 
     def request_of(self, node: ir.Node) -> Request | None:
@@ -235,17 +269,10 @@ class Builder:
         node.metadata_props.update(self.origin)
         self.nodes.append(node)
 
-    def eval_op(self, op: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        """onnxscript's Evaluator protocol: a call such as `opset18.Add(x, y)`."""
-        from onnxscript_ops.graph import scripts
 
-        return scripts.call_operator(op, args, kwargs)
-
-    def eval_function(self, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        """onnxscript's Evaluator protocol: a call of an `@script` function."""
-        from onnxscript_ops.graph import scripts
-
-        return scripts.call_script(function, args, kwargs)
+def origin_of(node: ir.Node) -> dict[str, str]:
+    """The metadata that nodes inherit from the one that they serve or replace."""
+    return inherited(node.metadata_props)
 
 
 def _is_statically_empty(shape: Sequence[Dim | None] | None) -> bool:

@@ -1,7 +1,8 @@
 """Nodes that stop a run, and show their name in the runtime's error, if a condition fails.
 
-Some runtimes clamp an index, skip what no result needs, or take a shape on trust. All stop at a
-scatter out of range whose result flows on as data.
+A GPU's kernels cannot raise, and skip a bad index, but their host compares shapes. Other runtimes
+take a shape on trust, or skip what no result needs. So a failed check is a scatter that is wrong
+twice over, with more indices than updates and each out of range, and its result flows on as data.
 """
 
 from __future__ import annotations
@@ -26,28 +27,48 @@ ASSUMED, ASSERTED = "assumed by the capture", "asserted by the model"
 
 def token() -> Tensor | None:
     """A zero that exists only once every check so far has passed."""
-    return current().memo.get(token)
+    return current().scope.token
 
 
-def set_token(zero: Tensor) -> None:
-    current().memo[token] = zero
+def first_token() -> Tensor:
+    """A constant that stands for the token where nothing has been checked yet."""
+    return constant([0], torch.int64)
+
+
+def set_token(zero: Tensor | None) -> None:
+    current().scope.token = zero
 
 
 def switch_off() -> None:
-    current().memo[switch_off] = True
+    current().writes_checks = False
+
+
+def are_on() -> bool:
+    return current().writes_checks
 
 
 def check(condition: Tensor | bool, text: str, cause: str = ASSUMED) -> None:
-    if condition is True or getattr(condition, "literal", None) or switch_off in current().memo:
+    if condition is True or getattr(condition, "literal", None) or not are_on():
         return
+    # In int64, which a GPU provider leaves on the host with the sizes.
     failed = reshape(~constant(condition, torch.bool), [1]).to(torch.int64)
-    zero = constant([0.0], torch.float32)
-    earlier = token()
-    passed = op.ScatterElements(zero if earlier is None else earlier, failed, zero, tolerant=True)
+    places = op.Expand(failed, _as_a_shape(failed + 1), shape=[None], tolerant=True)
+    zero, earlier = first_token(), token()
+    passed = op.ScatterElements(zero if earlier is None else earlier, places, zero, tolerant=True)
     node = passed.ir.producer()
     node.name = CONDITION
     node.metadata_props.update({CONDITION: text, CAUSE: cause})
     set_token(passed)
+
+
+def _as_a_shape(length: Tensor) -> Tensor:
+    """The same vector of one number, in the one form that tools for static shapes all take.
+
+    ONNX Runtime's quantizer wants a symbol for it, which a Range gives. tract wants none, and
+    loses it in int32.
+    """
+    steps = op.Range(constant(0), op.Squeeze(length, shape=()), 1, shape=[None], tolerant=True)
+    return op.Shape(steps, shape=[1]).to(torch.int32).to(torch.int64)
 
 
 def require_equal(size: Dim, value: int) -> None:
@@ -62,15 +83,15 @@ def require_unequal(size: Dim, value: int) -> None:
 
 
 def assert_non_negative(size: Dim) -> None:
-    """For what PyTorch needs too, so that the export has nothing to warn of."""
+    """Check `size >= 0`, where PyTorch requires it too. The export does not warn of it."""
     if isinstance(size, Size) and not non_negative(size):
         _check_once(lambda: size.tensor() >= 0, f"{formula(size)} >= 0", ASSERTED)
 
 
 def _check_once(condition: Callable[[], Tensor], text: str, cause: str = ASSUMED) -> None:
-    if not current().memo.get(text):
+    if not current().scope.facts.get(text):
         check(condition(), text, cause)
-        current().memo[text] = True
+        current().scope.facts[text] = True
 
 
 def behind_checks(x: Any) -> Any:
@@ -84,7 +105,7 @@ def behind_checks(x: Any) -> Any:
 
 
 def depending_on_checks(results: list[Tensor]) -> list[Tensor]:
-    """A graph's results, of which one at least needs every check."""
+    """A graph's results, changed so that at least one of them depends on every check."""
     if (zero := token()) is None or not results:
         return results
     seen, pending = set(), [x.ir for x in results]

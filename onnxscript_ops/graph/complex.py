@@ -2,53 +2,48 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any
 
 import torch
 
-from onnxscript_ops.graph.context import current
+from onnxscript_ops.graph.parts import Numeric, Parts
+from onnxscript_ops.graph.recorder import recorder
+from onnxscript_ops.graph.shapes import broadcast, flatten, reshape
 from onnxscript_ops.graph.size import Dim
 from onnxscript_ops.graph.tensor import Tensor
 
-F = TypeVar("F", bound=Callable[..., Any])
 
-
-class Complex:
+class Complex(Parts):
     """Two real tensors of one dtype and shape, with the arithmetic of complex numbers."""
 
     def __init__(self, real: Tensor, imag: Tensor) -> None:
         if real.shape != imag.shape:
-            from onnxscript_ops.graph.shapes import broadcast
-
             real, imag = broadcast(real, imag)
-        self.real, self.imag = real, imag
+        super().__init__(real, imag)
 
     @staticmethod
     def of(x: Any, dtype: torch.dtype) -> Complex:
         """A number or tensor, real or complex, as a complex one with parts as wide as `dtype`."""
-        dtype, builder = dtype.to_real(), current()
+        dtype, builder = dtype.to_real(), recorder()
         if isinstance(x, Complex | complex):
             return Complex(builder.coerce(x.real, dtype), builder.coerce(x.imag, dtype))
         return Complex(builder.coerce(x, dtype), builder.coerce(0, dtype))
 
     @staticmethod
     def unpack(pairs: Tensor) -> Complex:
-        from onnxscript_ops.graph.shapes import flatten, reshape
-
         flat, shape = flatten(pairs), pairs.shape[:-1]
         # Strided slices of a vector take a fraction of the time of a Gather along the last axis.
         real, imag = (reshape(_every_other(flat, start), shape) for start in (0, 1))
-        current().memo["pairs", real.ir, imag.ir] = pairs
+        recorder().memo["pairs", real.ir, imag.ir] = pairs
         return Complex(real, imag)
 
     def pack(self) -> Tensor:
         """The real tensor with a last axis of 2."""
-        pairs = current().memo.get(("pairs", self.real.ir, self.imag.ir))
+        pairs = recorder().memo.get(("pairs", self.real.ir, self.imag.ir))
         if pairs is not None:
             return pairs
-        return current().emit("Concat", self.real[..., None], self.imag[..., None], axis=self.ndim)
+        return recorder().emit("Concat", self.real[..., None], self.imag[..., None], axis=self.ndim)
 
     def refine(self, sizes: Sequence[Dim | None]) -> None:
         self.real.refine(sizes)
@@ -75,7 +70,10 @@ class Complex:
         return Complex(self.real.mT, self.imag.mT)
 
     def to(self, dtype: torch.dtype) -> Complex:
-        """With parts of another width. `convert` also changes between real and complex."""
+        """This tensor with parts of another width.
+
+        `convert` also changes between real and complex.
+        """
         return Complex.of(self, dtype)
 
     def __repr__(self) -> str:
@@ -117,7 +115,7 @@ class Complex:
     def __truediv__(self, other: Any) -> Complex:
         if not isinstance(other, Complex | complex):
             return Complex(self.real / other, self.imag / other)
-        divisor, emit = Complex.of(other, self.dtype), current().emit
+        divisor, emit = Complex.of(other, self.dtype), recorder().emit
         # Scaling keeps |divisor|² in range. With a unit of 1, division by 0 gives infinite parts.
         scale = emit("Max", abs(divisor.real), abs(divisor.imag))
         unit = Complex(emit("Where", scale == 0, 1, divisor.real / scale), divisor.imag / scale)
@@ -128,13 +126,9 @@ class Complex:
         return Complex.of(other, self.dtype) / self
 
 
-#: A Tensor or a Complex, in code that serves both.
-Numeric: TypeAlias = Any
-
-
 def _every_other(vector: Tensor, start: int) -> Tensor:
     end = torch.iinfo(torch.int64).max
-    return current().emit("Slice", vector, [start], [end], [0], [2], shape=[vector.shape[0] // 2])
+    return recorder().emit("Slice", vector, [start], [end], [0], [2], shape=[vector.shape[0] // 2])
 
 
 def conj(x: Numeric) -> Numeric:
@@ -154,7 +148,7 @@ def convert(x: Any, dtype: torch.dtype) -> Numeric:
     if dtype.is_complex:
         return Complex.of(x, dtype)
     if not isinstance(x, Complex | complex):
-        return current().coerce(x, dtype)
+        return recorder().coerce(x, dtype)
     if dtype == torch.bool:
         return convert(x.real, dtype) | convert(x.imag, dtype)
     return convert(x.real, dtype)
@@ -172,15 +166,3 @@ def bilinear(product: Callable[[Any, Any], Tensor], a: Any, b: Any) -> Numeric:
         product(a.real, b.real) - product(a.imag, b.imag),
         product(a.real, b.imag) + product(a.imag, b.real),
     )
-
-
-def partwise(function: F) -> F:
-    """Let a function of one real tensor, given first, act on each part of a complex one."""
-
-    @functools.wraps(function)
-    def on_parts(x: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(x, Complex):
-            return Complex(function(x.real, *args, **kwargs), function(x.imag, *args, **kwargs))
-        return function(x, *args, **kwargs)
-
-    return cast(F, on_parts)

@@ -2,33 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
-
-import torch
+from collections.abc import Callable
+from typing import Any
 
 from onnxscript_ops.graph.context import current
-from onnxscript_ops.graph.schemas import Request
-from onnxscript_ops.graph.size import Dim
+from onnxscript_ops.graph.schemas import CompositeSchema, Function, Kinds, Request
 from onnxscript_ops.graph.tensor import Tensor
-
-Kinds: TypeAlias = Sequence[tuple[torch.dtype, Sequence[Dim | None] | None]]
-Function: TypeAlias = Callable[..., Any]
 
 
 def _like_first_input(x: Tensor, *others: Any, **settings: Any) -> Kinds:
     return [(x.dtype, x.shape if x.has_shape else None)]
 
 
-class Composite:
+class Composite(CompositeSchema):
     """A function that records one node. It takes tensors by position, and settings by keyword."""
-
-    def __init__(self, op_type: str, definition: Function, kinds: Callable[..., Kinds]) -> None:
-        self.op_type, self.kinds, self.__doc__ = op_type, kinds, definition.__doc__
-        #: What it computes, in other operators. It stands wherever no pass has a better form.
-        self.definition = definition
-        #: The same without one operator: that operator's name, and the function.
-        self.fallback: tuple[str, Function] | None = None
 
     def __call__(self, *inputs: Tensor | None, **settings: Any) -> Any:
         builder = current()

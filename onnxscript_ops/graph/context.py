@@ -1,21 +1,15 @@
-"""The graph that tensors and operators record into."""
+"""The builder that is recording, and its settings."""
 
 from __future__ import annotations
 
-import contextvars
-from typing import TYPE_CHECKING
+from typing import cast
 
-if TYPE_CHECKING:
-    from onnxscript_ops.graph.builder import Builder
-
-active: contextvars.ContextVar[Builder] = contextvars.ContextVar("builder")
+from onnxscript_ops.graph.builder import Builder
+from onnxscript_ops.graph.recorder import recorder
 
 
 def current() -> Builder:
-    try:
-        return active.get()
-    except LookupError:
-        raise RuntimeError("ONNX nodes can be recorded only inside a translation") from None
+    return cast(Builder, recorder())
 
 
 def opset() -> int:

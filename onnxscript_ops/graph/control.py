@@ -8,9 +8,10 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from onnxscript_ops.graph.complex import Complex, Numeric
+from onnxscript_ops.graph.complex import Complex
 from onnxscript_ops.graph.context import current
 from onnxscript_ops.graph.operators import op
+from onnxscript_ops.graph.parts import Numeric
 from onnxscript_ops.graph.shapes import reshape
 from onnxscript_ops.graph.size import Dim, is_static
 from onnxscript_ops.graph.tensor import Tensor

@@ -54,7 +54,7 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def extremes(dtype: torch.dtype) -> tuple[float, float]:
-    """The values that no other of this dtype is below, and above."""
+    """The lowest and the highest value of a dtype. A float's are the infinities."""
     if dtype.is_floating_point:
         return -torch.inf, torch.inf
     if dtype == torch.bool:

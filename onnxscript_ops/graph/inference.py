@@ -57,9 +57,14 @@ def _gather(x: Tensor, index: Tensor, axis: int = 0) -> Shape:
 
 
 def _concat(*parts: Tensor, axis: int) -> Shape:
+    """The shape of a Concat.
+
+    It prefers a computed part's sizes, which later operands tend to share.
+    """
+    computed_first = sorted(parts, key=lambda part: part.ir.producer() is None)
     shape = [
         min(sizes, key=lambda size: isinstance(size, Size))
-        for sizes in zip(*(part.shape for part in parts), strict=True)
+        for sizes in zip(*(part.shape for part in computed_first), strict=True)
     ]
     shape[axis] = sum(part.shape[axis] for part in parts)  # type: ignore[misc]
     return shape

@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 import onnxscript
 
-from onnxscript_ops.graph.context import current
+from onnxscript_ops.graph.recorder import recorder
 
 
 class _AnyOpset(onnxscript.values.Opset):
@@ -22,7 +22,7 @@ class _AnyOpset(onnxscript.values.Opset):
 
 
 def _emit(op_type: str, *inputs: Any, **options: Any) -> Any:
-    return current().emit(op_type, *inputs, **options)
+    return recorder().emit(op_type, *inputs, **options)
 
 
 op = _AnyOpset("", onnx.defs.onnx_opset_version())

@@ -8,12 +8,12 @@ from typing import TypeAlias
 import torch
 
 from onnxscript_ops.graph import dtypes
-from onnxscript_ops.graph.complex import Numeric, partwise
 from onnxscript_ops.graph.context import current
+from onnxscript_ops.graph.parts import Numeric, partwise
 from onnxscript_ops.graph.shapes import axes_of, product, reshape
-from onnxscript_ops.graph.size import is_static
+from onnxscript_ops.graph.size import is_static, size_min
 from onnxscript_ops.graph.tensor import Tensor
-from onnxscript_ops.graph.values import full
+from onnxscript_ops.graph.values import constant, full
 
 Axes: TypeAlias = int | Sequence[int] | None
 
@@ -40,10 +40,13 @@ def reduce_sum(x: Numeric, axes: Axes = None, keepdim: bool = False) -> Numeric:
 @partwise
 def reduce_mean(x: Numeric, axes: Axes = None, keepdim: bool = False) -> Numeric:
     count = product([x.shape[axis] for axis in axes_of(axes, x.ndim)])
-    if not is_static(count):  # ReduceMean leaves the mean of nothing undefined; 0 / 0 is NaN
-        wide = x.to(dtypes.wide(x.dtype))
-        return (reduce_sum(wide, axes, keepdim) / count).to(x.dtype)
-    return _reduce("ReduceMean", x, axes, keepdim, torch.nan)
+    if is_static(count):
+        return _reduce("ReduceMean", x, axes, keepdim, torch.nan)
+    # ReduceMean leaves the mean of nothing undefined; 0 / 0 is NaN. A sum and its count would
+    # overflow in a graph that is converted to float16.
+    mean = _reduce("ReduceMean", x.to(dtypes.wide(x.dtype)), axes, keepdim, torch.nan)
+    one = constant(size_min(count, 1), mean.dtype)
+    return (mean * (one / one)).to(x.dtype)
 
 
 def reduce_prod(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
@@ -51,12 +54,12 @@ def reduce_prod(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
 
 
 def reduce_max(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
-    """ONNX does not say what becomes of NaN here."""
+    """The maximum along some axes. ONNX does not say what becomes of NaN."""
     return _reduce("ReduceMax", x, axes, keepdim, dtypes.extremes(x.dtype)[0])
 
 
 def reduce_min(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
-    """ONNX does not say what becomes of NaN here."""
+    """The minimum along some axes. ONNX does not say what becomes of NaN."""
     return _reduce("ReduceMin", x, axes, keepdim, dtypes.extremes(x.dtype)[1])
 
 
@@ -66,7 +69,10 @@ def rough_sum(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
 
 
 def reduce_any(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
-    """By counting in float32, the one type that every runtime reduces."""
+    """Whether any element is nonzero.
+
+    It counts in float32, the one type that every runtime reduces.
+    """
     return rough_sum(x.to(torch.bool).to(torch.float32), axes, keepdim) > 0
 
 

@@ -5,21 +5,18 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias
 
 import onnx
 import onnx_ir as ir
 import torch
 
 from onnxscript_ops.graph import dtypes
-from onnxscript_ops.graph.context import current
+from onnxscript_ops.graph.recorder import recorder
 from onnxscript_ops.graph.size import Dim
 from onnxscript_ops.graph.storage import StoredTensor
 from onnxscript_ops.graph.tensor import Tensor
-
-if TYPE_CHECKING:
-    from onnxscript_ops.graph.composites import Composite
 
 NEWEST_OPSET = onnx.defs.onnx_opset_version()
 
@@ -98,6 +95,21 @@ def signature(op_type: str, opset: int | None = None) -> Signature | None:
     )
 
 
+Kinds: TypeAlias = Sequence[tuple[torch.dtype, Sequence[Dim | None] | None]]
+Function: TypeAlias = Callable[..., Any]
+
+
+class CompositeSchema:
+    """What a composite computes: the counterpart of a `Signature`, for an operator of our own."""
+
+    def __init__(self, op_type: str, definition: Function, kinds: Callable[..., Kinds]) -> None:
+        self.op_type, self.kinds, self.__doc__ = op_type, kinds, definition.__doc__
+        #: The computation in other operators. It is used wherever no pass has a better form.
+        self.definition = definition
+        #: An operator that the definition uses, and a second definition that does without it.
+        self.fallback: tuple[str, Function] | None = None
+
+
 @dataclasses.dataclass
 class Request:
     """A node that a translation asks for, before the opset and the target have had their say."""
@@ -109,10 +121,10 @@ class Request:
     shape: Sequence[Dim | None] | None = None  # of the first output, where the caller knows best
     #: Whether it may run on a kernel that the target lists as faulty.
     tolerant: bool = False
-    composite: Composite | None = None
+    composite: CompositeSchema | None = None
 
     def key(self) -> Hashable:
-        """Equal for requests that compute the same."""
+        """A key that is equal for requests that compute the same."""
         values = (None if x is None else x.ir for x in self.inputs)
         settings = tuple((name, _hashable(value)) for name, value in self.attributes.items())
         return self.op_type, *values, settings, self.outputs, self.tolerant
@@ -138,7 +150,7 @@ def modernized(request: Request) -> Request:
             raise TypeError(f"{request.op_type} has no attribute {name!r}")
         index = newest.input_names.index(name)
         inputs += [None] * (index + 1 - len(inputs))
-        inputs[index] = current().coerce(attributes.pop(name), torch.int64)
+        inputs[index] = recorder().coerce(attributes.pop(name), torch.int64)
     if request.op_type == "Split" and len(inputs) == 1:
         attributes.setdefault("num_outputs", request.outputs)
     if request.op_type == "GridSample" and "mode" in attributes:
@@ -197,7 +209,7 @@ def _means_the_same(request: Request, opset: int) -> bool:
 
 
 def _is_default(newest: Signature, name: str, value: Any) -> bool:
-    """Whether the operator behaved so before it had the attribute."""
+    """Whether the operator behaved as with this value, before it had the attribute."""
     if name == "dilations":
         return set(value) == {1}
     if name == "num_outputs":  # before it existed, Split counted its outputs

@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from onnxscript_ops.graph.complex import Complex, Numeric, partwise
 from onnxscript_ops.graph.inference import broadcast_shape
 from onnxscript_ops.graph.operators import op
+from onnxscript_ops.graph.parts import Numeric, partwise
 from onnxscript_ops.graph.size import Dim, Size, is_static
 
 
@@ -35,7 +35,7 @@ def replaced(shape: Sequence[Any], axis: int, *sizes: Any) -> list[Any]:
 
 @partwise
 def reshape(x: Numeric, shape: Sequence[Dim]) -> Numeric:
-    """One size may be -1, provided that no other is 0."""
+    """`x` in another shape. One size may be -1, provided that no other is 0."""
     sizes = list(shape)
     if -1 in sizes:
         sizes[sizes.index(-1)] = x.numel // product([size for size in sizes if size != -1])
@@ -74,7 +74,7 @@ def _inserted_ones(short: Sequence[Dim], long: Sequence[Dim]) -> list[int] | Non
 
 
 def unsqueeze(x: Numeric, *axes: int) -> Numeric:
-    """The axes count in the result."""
+    """Insert axes of size 1, at these positions of the result."""
     rank, sizes = x.ndim + len(axes), iter(x.shape)
     new = {axis % rank for axis in axes}
     return reshape(x, [1 if axis in new else next(sizes) for axis in range(rank)])
@@ -129,17 +129,3 @@ def expand(x: Numeric, shape: Sequence[Dim]) -> Numeric:
 def broadcast(*tensors: Numeric) -> list[Numeric]:
     shape = broadcast_shape(*(x.shape for x in tensors))
     return [expand(x, shape) for x in tensors]
-
-
-def concat(parts: Sequence[Numeric], axis: int) -> Numeric:
-    parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]
-    if len(parts) == 1:
-        return parts[0]
-    if dtype := next((part.dtype for part in parts if isinstance(part, Complex)), None):
-        pairs = [Complex.of(part, dtype) for part in parts]
-        return Complex(concat([z.real for z in pairs], axis), concat([z.imag for z in pairs], axis))
-    return op.Concat(*parts, axis=axis % parts[0].ndim)
-
-
-def stack(parts: Sequence[Numeric], axis: int) -> Numeric:
-    return concat([unsqueeze(part, axis) for part in parts], axis)

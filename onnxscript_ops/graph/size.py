@@ -10,12 +10,14 @@ import collections
 import dataclasses
 import functools
 import hashlib
+import operator
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 
 from onnxscript_ops.errors import Refusal
-from onnxscript_ops.graph.context import current
+from onnxscript_ops.graph.recorder import recorder
 
 if TYPE_CHECKING:
     from onnxscript_ops.graph.tensor import Tensor
@@ -29,6 +31,8 @@ class Read:
     source: Tensor = dataclasses.field(compare=False)
     axis: int | None = dataclasses.field(compare=False)
     is_count: bool = dataclasses.field(default=False, compare=False)
+    #: The largest value, if this is the counter of a loop of known length.
+    largest: int | None = dataclasses.field(default=None, compare=False)
 
     @property
     def non_negative(self) -> bool:
@@ -45,7 +49,10 @@ class Derived:
 
     @functools.cached_property
     def name(self) -> str:
-        """A long one is a digest: written out, a chain of them would grow exponentially."""
+        """The formula as text.
+
+        A long one is a digest, since nested texts would grow exponentially.
+        """
         text = f"{self.function}({self.left}, {self.right})"
         return (
             text
@@ -100,7 +107,7 @@ class Size:
 
     def tensor(self) -> Tensor:
         """The value as an int64 tensor of rank 0, which adapts to a neighbour's dtype."""
-        return current().scalar_of(self).weakened()
+        return recorder().coerce(self, torch.int64).weakened()
 
     def _real(self) -> Tensor:
         return self.tensor().to(torch.float64).weakened()
@@ -181,10 +188,15 @@ def of(atom: Read | Derived) -> Size:
 
 def non_negative(size: Dim) -> bool:
     """Whether `size >= 0` is provable."""
-    return all(
-        factor >= 0 and all(atom.non_negative for atom in atoms)
-        for atoms, factor in _terms(size).items()
-    )
+    least = 0
+    for atoms, factor in _terms(size).items():
+        if not atoms:
+            least += factor
+        elif factor < 0 and len(atoms) == 1 and (largest := getattr(atoms[0], "largest", None)):
+            least += factor * largest
+        elif factor < 0 or not all(atom.non_negative for atom in atoms):
+            return False
+    return least >= 0
 
 
 def at_most(a: Dim, b: Dim, depth: int = 2) -> bool:
@@ -220,8 +232,19 @@ def broadcast_size(a: Dim, b: Dim) -> Dim:
     """The common size of two axes, either of which may turn out to be the 1."""
     if isinstance(a, int) or isinstance(b, int):
         return b if a == 1 else a if isinstance(a, int) or b == 1 else b
-    operands = sorted({*_broadcast_operands(a), *_broadcast_operands(b)}, key=str)
+    every = {*_broadcast_operands(a), *_broadcast_operands(b)}
+    operands = sorted((size for size in every if _before_capping(size) not in every), key=str)
     return functools.reduce(lambda x, y: of(Derived("broadcast", x, y)), operands)
+
+
+def _before_capping(size: Size) -> Dim | None:
+    """`n`, if the size is `min(constant, n)`. If the two broadcast at all, the result is `n`."""
+    atom = only_atom(size)
+    if isinstance(atom, Derived) and atom.function == "min":
+        for cap, other in ((atom.left, atom.right), (atom.right, atom.left)):
+            if isinstance(cap, int) and cap >= 1:
+                return other
+    return None
 
 
 def _broadcast_operands(size: Any) -> list[Size]:
@@ -231,14 +254,48 @@ def _broadcast_operands(size: Any) -> list[Size]:
     return [size]
 
 
+def reads_in(size: Dim) -> set[Read]:
+    """The lengths and elements that a size is computed from."""
+    pending = [size]
+    seen: set[Read | Derived] = set()
+    while pending:
+        for atom in {atom for atoms in _terms(pending.pop()) for atom in atoms} - seen:
+            seen.add(atom)
+            pending += (atom.left, atom.right) if isinstance(atom, Derived) else ()
+    return {atom for atom in seen if isinstance(atom, Read)}
+
+
 def only_atom(size: Dim) -> Read | Derived | None:
     (atoms, factor), *others = _terms(size).items()
     return atoms[0] if not others and factor == 1 and len(atoms) == 1 else None
 
 
+def substituted(size: Dim, replacements: Mapping[Read, Dim]) -> Dim:
+    """The size, with some of the lengths and elements in it replaced by other sizes."""
+    functions = {"floordiv": operator.floordiv, "mod": operator.mod, "broadcast": broadcast_size}
+    functions |= {"max": size_max, "min": size_min}
+
+    @functools.cache
+    def of_atom(atom: Read | Derived) -> Dim:
+        if isinstance(atom, Read):
+            return replacements.get(atom, of(atom))
+        return functions[atom.function](of_size(atom.left), of_size(atom.right))
+
+    def of_size(size: Dim) -> Dim:
+        terms = _terms(size).items()
+        return sum(functools.reduce(operator.mul, map(of_atom, atoms), n) for atoms, n in terms)
+
+    return of_size(size)
+
+
 def ceil_div(a: Dim, b: Dim) -> Dim:
     """`a / b` rounded up, for a positive `b`."""
     return (a + b - 1) // b
+
+
+def is_from_data(size: Dim) -> bool:
+    """Whether the size depends on an element of a tensor, and not only on the lengths of axes."""
+    return any(read.axis is None for read in reads_in(size))
 
 
 def is_static(*sizes: object) -> bool:

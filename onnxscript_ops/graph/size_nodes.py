@@ -6,24 +6,22 @@ import functools
 import itertools
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from onnxscript_ops.graph.recorder import Recorder
 from onnxscript_ops.graph.size import Derived, Dim, Read, Size, non_negative, of
 from onnxscript_ops.graph.tensor import Tensor
 
-if TYPE_CHECKING:
-    from onnxscript_ops.graph.builder import Builder
 
-
-def scalar(builder: Builder, size: Size) -> Tensor:
+def scalar(builder: Recorder, size: Size) -> Tensor:
     result = builder.emit("Squeeze", _element(builder, size), shape=())
     result.entries = (size,)
     return result
 
 
-def vector(builder: Builder, items: Sequence[Any], dtype: torch.dtype) -> Tensor:
+def vector(builder: Recorder, items: Sequence[Any], dtype: torch.dtype) -> Tensor:
     """Numbers, Sizes and tensors of one element, in a row."""
     parts = []
     for dynamic, run in itertools.groupby(items, lambda item: isinstance(item, Size | Tensor)):
@@ -37,7 +35,7 @@ def vector(builder: Builder, items: Sequence[Any], dtype: torch.dtype) -> Tensor
     return result
 
 
-def _element(builder: Builder, item: Dim | Tensor) -> Tensor:
+def _element(builder: Recorder, item: Dim | Tensor) -> Tensor:
     if isinstance(item, int):
         return builder.coerce([item], torch.int64)
     if isinstance(item, Tensor):
@@ -47,7 +45,7 @@ def _element(builder: Builder, item: Dim | Tensor) -> Tensor:
     return builder.memo[item]
 
 
-def _polynomial(builder: Builder, size: Size) -> Tensor:
+def _polynomial(builder: Recorder, size: Size) -> Tensor:
     *others, (atoms, factor) = size.terms.items()
     if others:
         last = Size({atoms: factor}) if atoms else factor
@@ -59,7 +57,7 @@ def _polynomial(builder: Builder, size: Size) -> Tensor:
     return _read(builder, atoms[0]) if isinstance(atoms[0], Read) else _derive(builder, atoms[0])
 
 
-def _read(builder: Builder, atom: Read) -> Tensor:
+def _read(builder: Recorder, atom: Read) -> Tensor:
     if atom.axis is None:
         return _element(builder, atom.source.to(torch.int64))
     if builder.opset >= 15:
@@ -67,7 +65,7 @@ def _read(builder: Builder, atom: Read) -> Tensor:
     return builder.emit("Gather", builder.emit("Shape", atom.source), [atom.axis])
 
 
-def _derive(builder: Builder, atom: Derived) -> Tensor:
+def _derive(builder: Recorder, atom: Derived) -> Tensor:
     left, right = _element(builder, atom.left), _element(builder, atom.right)
     if atom.function == "broadcast":
         return builder.emit("Where", left == 1, right, left)

@@ -1,4 +1,4 @@
-"""Taking parts of a tensor, and surrounding one with a constant."""
+"""Taking parts of a tensor, joining tensors, and padding one with a constant."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from onnxscript_ops.graph.complex import Complex, Numeric, partwise
+from onnxscript_ops.graph.complex import Complex
 from onnxscript_ops.graph.operators import op
+from onnxscript_ops.graph.parts import Numeric, partwise
 from onnxscript_ops.graph.shapes import replaced, reshape, unsqueeze
 from onnxscript_ops.graph.size import Dim, Size, ceil_div, non_negative, size_max, size_min
 from onnxscript_ops.graph.tensor import Tensor
@@ -31,25 +32,32 @@ def sliced(
     x: Numeric, axis: int, start: Dim | None = None, stop: Dim | None = None, step: Dim = 1
 ) -> Numeric:
     """Python's `x[start:stop:step]` along an axis, for a positive step."""
-    size = x.shape[axis]
-    start = 0 if start is None else start
-    to_end = stop is None or (isinstance(stop, int) and stop >= 1 << 62) or stop == size
-    stop = _END if stop is None or to_end else stop
-    first, last = _clamped(start, size), size if to_end else _clamped(stop, size)
-    length = ceil_div(size_max(last - first, 0), step)
-    if length == size:
+    size, start = x.shape[axis], 0 if start is None else start
+    if (length := slice_length(size, start, stop, step)) == size:
         return x
+    stop = _END if stop is None or _is_the_end(stop, size) else stop
     return _slice(x, axis, start, stop, step, length)
 
 
+def slice_length(size: Dim, start: Dim, stop: Dim | None, step: Dim = 1) -> Dim:
+    """The length of the slice `start:stop:step` of an axis of this size."""
+    last = size if stop is None or _is_the_end(stop, size) else clamped(stop, size)
+    return ceil_div(size_max(last - clamped(start, size), 0), step)
+
+
+def _is_the_end(stop: Dim, size: Dim) -> bool:
+    return (isinstance(stop, int) and stop >= 1 << 62) or stop == size
+
+
 def from_start(position: Dim, size: Dim) -> Dim:
-    """A negative position counts from the end."""
+    """A position counted from the start. A negative one is taken to count from the end."""
     if non_negative(position):
         return position
     return position + size * size_min(size_max(-position, 0), 1)
 
 
-def _clamped(position: Dim, size: Dim) -> Dim:
+def clamped(position: Dim, size: Dim) -> Dim:
+    """Where a slice with this bound begins or ends."""
     if non_negative(position):
         return size_min(position, size)
     return (
@@ -101,6 +109,20 @@ def pad(x: Numeric, widths: dict[int, tuple[Dim, Dim]], value: Any = 0) -> Numer
     before, after = zip(*(by_axis.get(axis, (0, 0)) for axis in range(x.ndim)))
     shape = [left + size + right for left, size, right in zip(before, x.shape, after)]
     return op.Pad(x, [*before, *after], value, shape=shape)
+
+
+def concat(parts: Sequence[Numeric], axis: int) -> Numeric:
+    parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]
+    if len(parts) == 1:
+        return parts[0]
+    if dtype := next((part.dtype for part in parts if isinstance(part, Complex)), None):
+        pairs = [Complex.of(part, dtype) for part in parts]
+        return Complex(concat([z.real for z in pairs], axis), concat([z.imag for z in pairs], axis))
+    return op.Concat(*parts, axis=axis % parts[0].ndim)
+
+
+def stack(parts: Sequence[Numeric], axis: int) -> Numeric:
+    return concat([unsqueeze(part, axis) for part in parts], axis)
 
 
 def subscript(x: Tensor, key: Any) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 
 from onnxscript_ops.errors import Refusal
 from onnxscript_ops.graph import dtypes
-from onnxscript_ops.graph.context import current
+from onnxscript_ops.graph.recorder import recorder
 from onnxscript_ops.graph.size import Dim, Read, Size, is_static, of
 from onnxscript_ops.graph.storage import LARGEST_NEW_CONSTANT
 
@@ -22,7 +22,7 @@ def _operator(op_type: str, *, on_bool: str = "", swap: bool = False) -> Callabl
         if not isinstance(other, Tensor | Size | int | float):
             return _with_complex(self, other, op_type, swap)
         name = on_bool if on_bool and self.dtype == torch.bool else op_type
-        result = current().emit(name, *((other, self) if swap else (self, other)))
+        result = recorder().emit(name, *((other, self) if swap else (self, other)))
         return result.weakened() if self.weak and getattr(other, "weak", True) else result
 
     return method
@@ -31,10 +31,9 @@ def _operator(op_type: str, *, on_bool: str = "", swap: bool = False) -> Callabl
 def _with_complex(x: Tensor, other: Any, op_type: str, swap: bool) -> Any:
     if not isinstance(other, complex):
         return NotImplemented
-    from onnxscript_ops.graph.complex import Complex
-
     method = {"Add": "add", "Sub": "sub", "Mul": "mul", "Div": "truediv"}[op_type]
-    return getattr(Complex.of(other, x.dtype), f"__{'' if swap else 'r'}{method}__")(x)
+    number = recorder().complex_number(other, x.dtype)
+    return getattr(number, f"__{'' if swap else 'r'}{method}__")(x)
 
 
 class Tensor:
@@ -70,12 +69,12 @@ class Tensor:
     @shape.setter
     def shape(self, sizes: Sequence[Dim | None]) -> None:
         self._shape = tuple(
-            of(Read(current().fresh_name("d"), self, axis)) if size is None else size
+            of(Read(recorder().fresh_name("d"), self, axis)) if size is None else size
             for axis, size in enumerate(sizes)
         )
 
     def refine(self, sizes: Sequence[Dim | None]) -> None:
-        """Take on a better account of the same shape. Static sizes stay, and None says nothing."""
+        """Replace dynamic sizes by better formulas for them. None leaves a size as it is."""
         present = self._shape if self._shape is not None else [None] * len(sizes)
         pairs = list(zip(present, sizes))
         if len(present) != len(sizes) or any(is_static(a, b) and a != b for a, b in pairs):
@@ -111,14 +110,14 @@ class Tensor:
     def made_by(self, op_type: str) -> tuple[Tensor, ...] | None:
         """The inputs of the node that computes this, if it is an `op_type` and may be bypassed."""
         node = self.ir.producer()
-        if node is None or node.op_type != op_type or not current().optimize:
+        if node is None or node.op_type != op_type or not recorder().optimize:
             return None
-        return current().operands(node) if node in current().requests else None
+        return recorder().operands(node) if node in recorder().requests else None
 
     def attribute(self, name: str) -> Any:
         """An attribute of the node that computes this."""
         node = self.ir.producer()
-        request = None if node is None else current().requests.get(node)
+        request = None if node is None else recorder().requests.get(node)
         return None if request is None else request.attributes.get(name)
 
     def annotate(self) -> None:
@@ -134,26 +133,22 @@ class Tensor:
 
     def to(self, dtype: torch.dtype) -> Tensor:
         if dtype == self.dtype:
-            return current().tensors[self.ir] if self.weak else self
+            return recorder().tensors[self.ir] if self.weak else self
         if self.value is not None and self.value.numel() <= LARGEST_NEW_CONSTANT:
-            return current().constant(self.value.to(dtype))
+            return recorder().constant(self.value.to(dtype))
         if (cast := self.made_by("Cast")) and dtypes.holds(self.dtype, cast[0].dtype):
             source = cast[0]
             # An integer wraps where the same number as a float does not.
             if source.is_float == self.is_float or dtypes.holds(dtype, source.dtype):
                 return source.to(dtype)
-        return current().emit("Cast", self, to=dtypes.to_onnx(dtype))
+        return recorder().emit("Cast", self, to=dtypes.to_onnx(dtype))
 
     @property
     def mT(self) -> Tensor:
-        from onnxscript_ops.graph.shapes import transpose
-
-        return transpose(self, -1, -2)
+        return recorder().transpose(self, -1, -2)
 
     def __getitem__(self, key: Any) -> Tensor:
-        from onnxscript_ops.graph.slicing import subscript
-
-        return subscript(self, key)
+        return recorder().subscript(self, key)
 
     def __repr__(self) -> str:
         return f"{dtypes.name(self.dtype)}{list(self.shape) if self.has_shape else '[...]'}"
@@ -192,17 +187,14 @@ class Tensor:
     def __matmul__(self, other: Any) -> Any:
         if not isinstance(other, Tensor):
             return NotImplemented
-        if other.has_shape and other.ndim == 1:
-            # ONNX Runtime fuses a Transpose into the MatMul after it, wrongly if this is a vector.
-            return (self @ other[:, None])[..., 0]
-        return current().emit("MatMul", self, other)
+        return recorder().emit("MatMul", self, other)
 
     def __floordiv__(self, other: Any) -> Tensor:
         """Integer division that rounds down, as Python's does."""
         return (self - self % other) / other
 
     def _unary(self, op_type: str) -> Tensor:
-        result = current().emit(op_type, self)
+        result = recorder().emit(op_type, self)
         return result.weakened() if self.weak else result
 
     def __neg__(self) -> Tensor:

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from onnxscript_ops.graph.builder import natural_dtype
-from onnxscript_ops.graph.complex import Complex, Numeric, convert
+from onnxscript_ops.graph.complex import Complex, convert
 from onnxscript_ops.graph.context import current
 from onnxscript_ops.graph.inference import broadcast_shape
 from onnxscript_ops.graph.operators import op
+from onnxscript_ops.graph.parts import Numeric
 from onnxscript_ops.graph.shapes import expand, reshape
 from onnxscript_ops.graph.size import Dim, Read, Size, of
 from onnxscript_ops.graph.tensor import Scalar, Tensor
@@ -62,8 +63,14 @@ def item(x: Tensor | Dim, *, is_count: bool = False) -> Dim:
     return current().memo.setdefault((item, x.ir), of(read))
 
 
+def counter(x: Tensor, largest: int) -> Dim:
+    """`item`, for an integer that is known to lie between 0 and `largest`."""
+    read = Read(current().fresh_name("n"), x, None, True, largest)
+    return current().memo.setdefault((item, x.ir), of(read))
+
+
 def where(condition: Tensor | bool, a: Any, b: Any) -> Numeric:
-    """At least one of `a` and `b` is a tensor, which gives the dtype."""
+    """`torch.where`. At least one of `a` and `b` is a tensor, which gives the dtype."""
     like = next((x for x in (a, b) if isinstance(x, Complex)), None)
     if isinstance(condition, bool):
         condition = constant(condition)

@@ -8,8 +8,7 @@ import torch
 from onnxscript_ops.graph.builder import Builder
 from onnxscript_ops.graph.storage import ScaledTensor
 from onnxscript_ops.lowering.rewriting import readers
-from onnxscript_ops.lowering.target import Lowering, optimization
-from onnxscript_ops.lowering.weights import Rearranged
+from onnxscript_ops.lowering.target import Lowering, Rearranged, optimization
 
 
 @optimization
@@ -46,7 +45,7 @@ def _keeps_channels(node: ir.Node) -> bool:
 
 
 def _fold(conv: ir.Node, norm: ir.Node, builder: Builder) -> ir.Value | None:
-    """Returns the new kernel, if the two could be folded."""
+    """Fold a batch norm into a convolution's weights. Returns the new kernel, or None."""
     known = [builder.contents(x) for x in (*conv.inputs[1:], *norm.inputs[1:])]
     stored = [x for x in known if x is not None]
     kernel_value = conv.inputs[1]

@@ -19,7 +19,8 @@ from onnxscript_ops.graph.storage import LARGEST_NEW_CONSTANT, StoredTensor
 from onnxscript_ops.lowering.dead_code import is_check
 from onnxscript_ops.lowering.target import Lowering, optimization
 
-#: The reference does these in a call or two of NumPy. Others it does slowly, or less exactly.
+#: The operators that are folded. The reference computes these in a call or two of NumPy, and others
+#: slowly or less exactly.
 FOLDED = frozenset(
     """Abs Add And Cast Ceil Clip Concat ConstantOfShape Cos CumSum Div Equal Exp Expand Floor
     Gather Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual Log MatMul Max Min Mod Mul Neg Not Or
@@ -75,3 +76,22 @@ def _computed(node: ir.Node, builder: Builder) -> list[torch.Tensor]:
     expected = map(builder.tensors.__getitem__, node.outputs)
     agree = all((a.dtype, tuple(a.shape)) == (b.dtype, b.shape) for a, b in zip(results, expected))
     return results if agree else []
+
+
+def copy_constants_for_subgraphs(lowering: Lowering) -> None:
+    """Give each subgraph its own copy of a small constant that another graph reads too.
+
+    ONNX Runtime keeps a constant on one device. If that is the host, for a Loop's first state, a
+    GPU kernel in the body is handed the host's memory, and fails.
+    """
+    builder, copies = lowering.builder, {}
+    owners: dict[ir.Value, ir.Graph | None] = {}
+    for node in lowering.graph.all_nodes():
+        for place, value in enumerate(node.inputs):
+            contents = builder.tensors[value].value if value in builder.tensors else None
+            if value is None or contents is None or contents.numel() > LARGEST_NEW_CONSTANT:
+                continue
+            if owners.setdefault(value, node.graph) is not node.graph:
+                if (value, node.graph) not in copies:
+                    copies[value, node.graph] = builder.new_constant(contents)
+                node.replace_input_with(place, copies[value, node.graph].ir)

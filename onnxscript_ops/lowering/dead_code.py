@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
-if TYPE_CHECKING:
-    from onnxscript_ops.lowering.target import Lowering
+from onnxscript_ops.lowering.target import Lowering
 
-#: These keep their meaning when unused outputs at the end are left out.
+#: Operators that keep their meaning when unused outputs at the end are left out.
 _OPTIONAL_OUTPUTS = frozenset(("LayerNormalization", "MaxPool", "Unique"))
 
 
@@ -35,17 +33,17 @@ def is_used(value: ir.Value) -> bool:
 
 
 def remove_dead_nodes(lowering: Lowering) -> None:
-    _remove_from(lowering.graph)
+    remove_from(lowering.graph)
 
 
-def _remove_from(graph: ir.Graph) -> None:
+def remove_from(graph: ir.Graph) -> None:
     for node in reversed(graph):
         if not any(map(is_used, node.outputs)) and not is_check(node):
             release_inputs(node)
             graph.remove(node)
             continue
         for subgraph in subgraphs(node):
-            _remove_from(subgraph)
+            remove_from(subgraph)
         while node.op_type in _OPTIONAL_OUTPUTS and not is_used(node.outputs[-1]):
             node.resize_outputs(len(node.outputs) - 1)
 

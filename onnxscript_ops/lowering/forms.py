@@ -17,6 +17,7 @@ from onnxscript_ops.graph import (
 )
 from onnxscript_ops.graph.builder import RESHAPES
 from onnxscript_ops.graph.context import current, opset
+from onnxscript_ops.graph.labels import are_labelled_equal
 from onnxscript_ops.graph.schemas import signature
 from onnxscript_ops.graph.size import broadcast_size
 from onnxscript_ops.lowering.fusions import either_way
@@ -38,7 +39,7 @@ def steps_in_native_types(
     scale: float,
     grouped: bool,
 ) -> Tensor:
-    """A half type stays where the target computes in it. Elsewhere nothing is rounded early."""
+    """Attention in steps, in a half type where the target computes in it, and else in float32."""
     products, scores = (
         q.dtype if native(name, q.dtype) else wide(q.dtype) for name in ("MatMul", "Add")
     )
@@ -81,7 +82,7 @@ def _attention(
 def _textbook_attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float
 ) -> Tensor:
-    """Node for node as in the first exports of BERT, which tools that match patterns look for."""
+    """Attention as the first exports of BERT spell it, which tools that match patterns look for."""
     scores = q @ k.mT / (1 / scale)
     if mask is not None:
         scores = scores + _textbook_bias(unexpanded(mask))
@@ -98,12 +99,12 @@ def _textbook_bias(mask: Tensor) -> Tensor:
 
 
 def _fits_one_node(q: Tensor, k: Tensor, v: Tensor, scale: float, grouped: bool) -> bool:
-    """Whether ONNX's Attention can say it."""
+    """Whether ONNX's Attention operator can compute this call."""
     return (
         signature("Attention", opset()) is not None
         and q.dtype != torch.float64  # the scale is a float32 attribute
         and q.ndim == k.ndim == v.ndim == 4
-        and q.shape[0] == k.shape[0] == v.shape[0]
+        and are_labelled_equal(q.shape[0], k.shape[0], v.shape[0])  # the kernel compares them
         and k.shape[1] == v.shape[1]
         and (grouped or q.shape[1] == k.shape[1])
         and is_static(q.shape[1], k.shape[1], q.shape[3], v.shape[3])
@@ -156,7 +157,7 @@ def _rotary_node(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor | None:
 
 @choose_forms.matching("Extreme")
 def _extreme_alone(values: Tensor) -> list[Tensor] | None:
-    """Without its position, which is slower to find."""
+    """A maximum or minimum whose position is unused, as a plain reduction, which is quicker."""
     node = values.ir.producer()
     assert node is not None
     if _is_read(node.outputs[1]):
@@ -167,7 +168,7 @@ def _extreme_alone(values: Tensor) -> list[Tensor] | None:
 
 
 def _is_read(value: ir.Value) -> bool:
-    """Whether more than an unused reshape takes it."""
+    """Whether anything but an unused reshape reads the value."""
     readers = value.consumers()
     return value.is_graph_output() or any(
         n.op_type not in RESHAPES or _is_read(n.outputs[0]) for n in readers

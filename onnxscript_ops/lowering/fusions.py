@@ -76,7 +76,7 @@ def _weight_of(y: Tensor) -> Tensor | None:
 
 
 def _normalized(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    """The RMS norm of a centred tensor is a layer norm."""
+    """The RMS norm of `x`, written as a layer norm if `x` was centred."""
     rows, mean = x.made_by("Sub") or (x, x)
     averaged = _averaged(mean)
     if averaged is None or averaged.ir is not rows.ir:
@@ -215,7 +215,7 @@ def _batched_product(a: Tensor, b: Tensor, c: Tensor | None = None, **settings: 
 
 @fuse.replacing("DotProductAttention")
 def _shared_heads(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **settings: Any) -> Any:
-    """Keys and values that the model repeats for each query head are read in place."""
+    """Attention that reads keys and values in place, where the model repeats them for each head."""
     if q.ndim < 3 or not q.shape[-3:-2] == k.shape[-3:-2] == v.shape[-3:-2]:
         return None
     keys, values = _unrepeated(k), _unrepeated(v)

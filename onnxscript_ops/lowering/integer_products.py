@@ -9,9 +9,10 @@ import torch
 
 from onnxscript_ops.graph import Tensor, cond, constant, extremes, op, permute, reshape
 from onnxscript_ops.lowering.quantization import Quantized, is_stored
+from onnxscript_ops.lowering.requantization import follows_dequantization
 from onnxscript_ops.lowering.rewriting import Rules, readers
 from onnxscript_ops.lowering.saturation import moved, sums_saturate
-from onnxscript_ops.ops.quantization import Grid, follows_dequantization
+from onnxscript_ops.ops.quantization import Grid
 
 multiply_integers = Rules("multiply_integers")
 
@@ -26,7 +27,10 @@ def _by_division(
 
 
 def _integer_product(a: Tensor, a_zero: Tensor | None, b: Tensor, b_zero: Tensor | None) -> Tensor:
-    """Rows become unsigned, since the kernel for signed ones is thirty times slower."""
+    """The product of two integer matrices.
+
+    The rows are made unsigned: the kernel for signed ones is thirty times slower.
+    """
     operands = a.made_by("Quantize") if a.attribute("axis") is None else None
     low, high = (a.attribute("low"), a.attribute("high")) if operands else extremes(a.dtype)
     offset = 128 if a.dtype == torch.int8 else 0
@@ -53,7 +57,10 @@ def _integer_product(a: Tensor, a_zero: Tensor | None, b: Tensor, b_zero: Tensor
 
 @multiply_integers.replacing("Linear")
 def _dynamic_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-    """The runtime fuses a DequantizeLinear only if its scale is a constant."""
+    """A linear layer on dynamically quantized rows, in integers.
+
+    The runtime fuses a DequantizeLinear only if its scale is a constant.
+    """
     rows, stored = Quantized.of(x), Quantized.matrix(weight)
     if rows is None or rows.axis is not None or is_stored(rows.scale):
         return None
@@ -77,7 +84,10 @@ def _widened_product(a: Tensor, b: Tensor) -> Tensor | None:
 
 @multiply_integers.replacing("Quantize")
 def _narrow_range(x: Tensor, scale: Tensor, zero: Tensor, axis: int | None, **limits: Any) -> Any:
-    """A Clip before the QuantizeLinear would keep it from being fused into a convolution."""
+    """Quantization to a narrow range.
+
+    Its Clip goes last, so that a convolution can absorb the QuantizeLinear.
+    """
     if axis is not None or limits["dtype"].itemsize != 1 or not follows_dequantization(x):
         return None
     return _by_division(x, scale, zero, **limits)
@@ -85,7 +95,10 @@ def _narrow_range(x: Tensor, scale: Tensor, zero: Tensor, axis: int | None, **li
 
 @multiply_integers.matching("Conv")
 def _pointwise_convolution(y: Tensor) -> Tensor | None:
-    """QLinearConv gives only integers. A float result, as before a sum, takes a MatMul."""
+    """A quantized 1x1 convolution with a float result, as a MatMul.
+
+    QLinearConv gives only integers.
+    """
     x, weight, bias, *_ = *(y.made_by("Conv") or ()), None, None, None
     if x is None or weight is None or _is_quantized_next(y):
         return None

@@ -14,7 +14,7 @@ import onnx_ir as ir
 import torch
 
 from onnxscript_ops.errors import Refusal, Unavailable
-from onnxscript_ops.graph import Tensor, dtypes
+from onnxscript_ops.graph import HALVES, Tensor, dtypes
 from onnxscript_ops.graph.context import current
 from onnxscript_ops.graph.schemas import Request, respell, signature
 from onnxscript_ops.lowering.dead_code import release_inputs, with_inner_nodes
@@ -35,11 +35,12 @@ _WIDER = {
     torch.bfloat16: (torch.float32, torch.float64),
     torch.float32: (torch.float64,),
 }
-#: These only pick among their inputs, so small integers can pass through a float that holds them.
+#: Operators that only pick among their inputs, so small integers can pass through a float that
+#: holds them.
 _SELECTING = frozenset(
     "ArgMax ArgMin MaxPool NonZero ReduceMax ReduceMin Relu TopK Trilu Unique".split()
 )
-#: What these give depends on the width of the type, or widening would take the very same node.
+#: Operators whose results depend on the width of the type, or that widening itself would need.
 _NEVER_WIDENED = frozenset(("BitCast", "Cast", "QuantizeLinear", "DequantizeLinear"))
 
 _workarounds: dict[tuple[str, torch.dtype | None], list[Callable[..., Any]]]
@@ -79,8 +80,17 @@ def native(op_type: str, dtype: torch.dtype) -> bool:
     return active.get().target.has(op_type, dtype, current().opset)
 
 
+def is_restricted(op_type: str, *inputs: Any, **attributes: Any) -> bool:
+    """Whether the target rules out this form of an operator, so that no guard could save it."""
+    request = current().request(op_type, *inputs, **attributes)
+    return active.get().target.restriction(request) is not None
+
+
 def legalize(lowering: Lowering) -> None:
-    """A node that cannot be served stays, and is an error only if a result turns out to need it."""
+    """Replace each node that the target cannot run.
+
+    One that has no replacement stays, and is an error only if a result needs it.
+    """
     builder, target = lowering.builder, lowering.target
     standard = target.standard()
     causes: dict[ir.Node, Request] = {}
@@ -101,7 +111,10 @@ def legalize(lowering: Lowering) -> None:
 
 
 def spell_for_opset(lowering: Lowering) -> None:
-    """The last pass. Until now every node was spelled as in the newest opset."""
+    """Spell each node for the exported opset.
+
+    Until this last pass, it was spelled for the newest.
+    """
     builder = lowering.builder
     for node in lowering.graph.all_nodes():
         request = None if node in lowering.refused else builder.request_of(node)
@@ -153,9 +166,14 @@ def _served(request: Request, target: Target) -> list[Tensor] | None:
     if (lacking := target.lacking(request, opset)) is None:
         return None
     variable, dtype = lacking
-    # One that names a dtype guards the kernel, which is no help where this form of it is ruled out.
+    # A workaround that names a dtype guards the kernel, which is no help if this form of the node
+    # is ruled out.
     if not target.restriction(request) and (results := _worked_around(request, dtype)) is not None:
         return results
+    # A guarded float32 kernel stays on a GPU, which may have no float64.
+    is_guarded = all((op_type, torch.float32) in table for table in (target.faults, workarounds()))
+    if dtype in HALVES and is_guarded and not target.restriction(request):
+        return _widened(request, variable, torch.float32)
     if wide := _wider_kernel(request, target, variable, dtype):
         return _widened(request, variable, wide)
     if (results := _worked_around(request, None)) is not None:
@@ -177,7 +195,7 @@ def _served(request: Request, target: Target) -> list[Tensor] | None:
 def _widened(request: Request, variable: str, dtype: torch.dtype) -> list[Tensor]:
     known = signature(request.op_type, current().opset) or signature(request.op_type)
     assert known is not None
-    # Beyond `max_inputs` stands what this opset takes as an attribute, such as the axes.
+    # The inputs beyond `max_inputs`, such as the axes, are attributes in this opset.
     own = dataclasses.replace(request, inputs=request.inputs[: known.max_inputs])
     narrow = own.types(known)[variable]
     inputs = [

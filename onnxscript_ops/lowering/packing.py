@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from onnxscript_ops.lowering.target import Lowering, Pass, optimization
-from onnxscript_ops.lowering.weights import Rearranged
+from onnxscript_ops.lowering.target import Lowering, Pass, Rearranged, optimization
+from onnxscript_ops.origin import inherited
 
 _INT4_SINCE = 21
 
@@ -32,14 +32,19 @@ class _Int4Tensor(ir.Tensor):
 
 
 def pack_weights(*, casts_int4: bool) -> Pass:
-    """The last pass. Without `casts_int4`, a weight that an embedding reads keeps its bytes."""
+    """The pass that stores four-bit weights as int4.
+
+    Without `casts_int4`, a weight that an embedding reads keeps its bytes.
+    """
 
     @optimization
     def pack_weights(lowering: Lowering) -> None:
         if lowering.weights_are_fixed and lowering.builder.opset >= _INT4_SINCE:
             packer = _Packer(lowering, casts_int4)
             for node in list(lowering.graph.all_nodes()):
-                if node.op_type == "DequantizeLinear" and not _meets_quantized_inputs(node):
+                if node in lowering.widened_levels or (
+                    node.op_type == "DequantizeLinear" and not _meets_quantized_inputs(node)
+                ):
                     packer.narrow(node)
             packer.widen_for_other_users()
 
@@ -47,7 +52,7 @@ def pack_weights(*, casts_int4: bool) -> Pass:
 
 
 def _meets_quantized_inputs(node: ir.Node) -> bool:
-    """Kernels for two quantized operands take only bytes."""
+    """Whether the node's user has another quantized operand. Such kernels take only bytes."""
     others = (x for user in node.outputs[0].consumers() for x in user.inputs if x is not None)
     producers = {x.producer() for x in others} - {None, node}
     return any(other and other.op_type == "DequantizeLinear" for other in producers)
@@ -59,7 +64,7 @@ class _Packer:
         self.packed: dict[ir.Value, ir.Value] = {}
 
     def narrow(self, node: ir.Node) -> None:
-        """Give a DequantizeLinear its levels and zero points as int4, if both fit."""
+        """Give a DequantizeLinear or a Cast its levels and zero points as int4, if both fit."""
         operands = {index: x for index, x in enumerate(node.inputs) if x is not None and index != 1}
         if not all(self._fits(_source(x)) for x in operands.values()):
             return
@@ -74,7 +79,10 @@ class _Packer:
                     step.graph.remove(step, safe=True)
 
     def widen_for_other_users(self) -> None:
-        """Gather takes no int4. A runtime makes the cast once, when it loads the model."""
+        """Cast packed weights back to int8 for users such as Gather.
+
+        A runtime casts once, at load.
+        """
         for weight, packed in self.packed.items():
             for user, index in list(weight.uses()):
                 cast = ir.node("Cast", [packed], {"to": ir.DataType.INT8})
@@ -103,7 +111,7 @@ class _Packer:
 
 
 def _source(value: ir.Value) -> ir.Value:
-    """What it is the transpose of, or some rows of."""
+    """The value that this one is the transpose of, or some rows of, or else itself."""
     step = value.producer()
     moves = step is not None and step.op_type in ("Transpose", "Gather")
     return step.inputs[0] if moves else value  # type: ignore[union-attr, return-value]
@@ -116,7 +124,7 @@ def _with_transposes(value: ir.Value) -> list[ir.Value]:
 def _inserted(
     node: ir.Node, user: ir.Node, dtype: ir.DataType | None, shape: ir.Shape | None
 ) -> ir.Value:
-    node.metadata_props.update({k: v for k, v in user.metadata_props.items() if k != "fx_outputs"})
+    node.metadata_props.update(inherited(user.metadata_props))
     user.prepend(node)
     node.outputs[0].shape, node.outputs[0].dtype = shape, dtype  # type: ignore[assignment]
     return node.outputs[0]

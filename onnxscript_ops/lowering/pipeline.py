@@ -11,6 +11,8 @@ from onnxscript_ops.errors import ExportError, Unavailable, Unsupported
 from onnxscript_ops.graph import op
 from onnxscript_ops.graph.builder import Builder
 from onnxscript_ops.graph.schemas import Request
+from onnxscript_ops.graph.scope import Scope
+from onnxscript_ops.importer import scripts
 from onnxscript_ops.lowering.dead_code import remove_dead_nodes
 from onnxscript_ops.lowering.legalization import legalize
 from onnxscript_ops.lowering.target import Lowering, Target
@@ -93,8 +95,8 @@ def _setting_that_works(lowering: Lowering, requests: Sequence[Request]) -> str:
 
 
 def _serves(target: Target, builder: Builder, requests: Sequence[Request]) -> bool:
-    with builder.recording(), builder.subgraph() as nodes:
-        builder.memo = type(builder.memo)()
+    with scripts.recording(builder), builder.subgraph() as nodes:
+        builder.scope = Scope()
         results = [op.Identity(builder.record(request)[0]).ir for request in requests]
     trial = Lowering(target, builder, ir.Graph([], results, nodes=nodes))
     trial.run(legalize, remove_dead_nodes)

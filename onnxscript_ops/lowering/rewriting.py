@@ -14,10 +14,10 @@ from typing import Any, TypeAlias, TypeVar
 import onnx_ir as ir
 
 from onnxscript_ops.graph import Tensor, op, permute, reshape
-from onnxscript_ops.graph.builder import RESHAPES, Builder
-from onnxscript_ops.graph.composites import Kinds
+from onnxscript_ops.graph.builder import RESHAPES, Builder, origin_of
 from onnxscript_ops.graph.context import current
-from onnxscript_ops.graph.schemas import Request
+from onnxscript_ops.graph.schemas import Kinds, Request
+from onnxscript_ops.graph.scope import Scope
 from onnxscript_ops.lowering.dead_code import is_check, subgraphs
 from onnxscript_ops.lowering.target import Lowering
 
@@ -78,13 +78,13 @@ def foreign(
 
 
 def rewrite(graph: ir.Graph, builder: Builder, rule: Rule) -> None:
-    saved = builder.memo, builder.origin
+    saved = builder.scope, builder.origin
     # What was remembered so far may lie later in the graph than the node that would reuse it.
-    builder.memo = collections.ChainMap()
+    builder.scope = Scope()
     try:
         _Walk(builder, rule).visit(graph)
     finally:
-        builder.memo, builder.origin = saved
+        builder.scope, builder.origin = saved
 
 
 class _Walk:
@@ -97,7 +97,7 @@ class _Walk:
             self._visit_node(graph, node, replaced)
 
     def _visit_node(self, graph: ir.Graph, node: ir.Node, replaced: tuple[str, ...]) -> None:
-        """`replaced` names the nodes from which rules led to this one."""
+        """Apply the rule to one node. `replaced` names the nodes from which rules led to it."""
         if len(replaced) > _DEEPEST:
             raise RuntimeError(f"the rules of a pass go in a circle: {' -> '.join(replaced[-8:])}")
         if request := self.builder.request_of(node):
@@ -122,9 +122,9 @@ class _Walk:
     def _rewritten(
         self, graph: ir.Graph, node: ir.Node, request: Request, results: list[Tensor]
     ) -> list[ir.Node]:
-        """Returns the nodes that took its place."""
+        """Apply the rule to a node, and return the nodes that took its place."""
         builder = self.builder
-        builder.origin = {k: v for k, v in node.metadata_props.items() if k != "fx_outputs"}
+        builder.origin = origin_of(node)
         with builder.subgraph() as nodes:
             builder.memo[request.key()] = results  # a rule that asks for the same node keeps it
             new = _as_list(self._collapsed(node, request), results)
@@ -137,7 +137,7 @@ class _Walk:
         return nodes
 
     def _collapsed(self, node: ir.Node, request: Request) -> Tensor | None:
-        """A replacement may end in a reshape, transpose or cast that this one can absorb."""
+        """A reshape, transpose or cast merged with the like node that ends a replacement."""
         if not node.inputs or node.inputs[0] not in self.replacements or is_check(node):
             return None
         x: Any = request.inputs[0]
@@ -152,20 +152,27 @@ class _Walk:
 
     def _replace(self, node: ir.Node, results: Sequence[Tensor]) -> None:
         for value, new in zip(node.outputs, results, strict=True):
-            old, new = self.builder.tensors[value], self.builder.tensors[new.ir]
-            if old.dtype != new.dtype:
-                raise TypeError(f"lowering turned a {node.op_type}'s {old!r} into {new!r}")
-            if old.has_shape and (value.is_graph_output() or new.ir.type is None):
-                new.refine(old.shape)
-            if value.is_graph_output():
-                new.ir.name, value.name = value.name, None
-            new.entries = new.entries or old.entries
-            new.annotate()
-            _hand_on_labels(node, value, new.ir)
-            self.builder.replace(old, new)
+            hand_over(value, new)
             self.replacements.add(new.ir)
         assert node.graph is not None
         node.graph.remove(node, safe=True)
+
+
+def hand_over(value: ir.Value, new: Tensor) -> None:
+    """Let `new` take the place of a node's result, with its users, its name and its labels."""
+    builder, node = current(), value.producer()
+    assert node is not None
+    old, new = builder.tensors[value], builder.tensors[new.ir]
+    if old.dtype != new.dtype:
+        raise TypeError(f"lowering turned a {node.op_type}'s {old!r} into {new!r}")
+    if old.has_shape and (value.is_graph_output() or new.ir.type is None):
+        new.refine(old.shape)
+    if value.is_graph_output():
+        new.ir.name, value.name = value.name, None
+    new.entries = new.entries or old.entries
+    new.annotate()
+    _hand_on_labels(node, value, new.ir)
+    builder.replace(old, new)
 
 
 def _as_list(returned: Any, results: list[Tensor]) -> list[Tensor] | None:
@@ -177,7 +184,7 @@ def _as_list(returned: Any, results: list[Tensor]) -> list[Tensor] | None:
 
 
 def _fit_for(old: Tensor, new: Tensor, nodes: list[ir.Node]) -> Tensor:
-    """An output of a graph must be the result of a node of that very graph, and be there once."""
+    """`new`, copied if need be. A graph's output must come from a node in it, and appear once."""
     producer = new.ir.producer()
     is_local = producer is not None and (producer in nodes or producer.graph is old.ir.graph)
     if old.ir.is_graph_output() and (not is_local or new.ir.is_graph_output()):
@@ -198,5 +205,5 @@ def _hand_on_labels(node: ir.Node, old: ir.Value, new: ir.Value) -> None:
 
 
 def readers(value: ir.Value) -> list[ir.Node]:
-    """The nodes that read its elements, and not only its shape."""
+    """The nodes that read a value's elements, and not only its shape."""
     return [node for node in value.consumers() if node.op_type != "Shape"]

@@ -6,7 +6,7 @@ import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import onnx_ir as ir
 import torch
@@ -15,11 +15,16 @@ from onnxscript_ops.errors import Refusal
 from onnxscript_ops.graph import dtypes
 from onnxscript_ops.graph.builder import Builder
 from onnxscript_ops.graph.schemas import Request, respell, signature
-
-if TYPE_CHECKING:
-    from onnxscript_ops.lowering.weights import Rearranged
+from onnxscript_ops.importer import scripts
 
 Pass: TypeAlias = Callable[["Lowering"], None]
+
+
+class Rearranged(NamedTuple):
+    """What a pass made of a weight: the initializer, and how to make it again if one can."""
+
+    value: ir.Value
+    remake: Callable[[torch.Tensor], torch.Tensor] | None
 
 
 class Kernels(Protocol):
@@ -33,7 +38,7 @@ class Target:
     name: str
     newest_opset: int
     passes: tuple[Pass, ...]
-    #: None stands for everything that the standard allows.
+    #: The kernels that the runtime has. None stands for everything that the standard allows.
     kernels: Kernels | None = None
     #: Kernels that exist and give wrong results, as (operator, dtype).
     faults: frozenset[tuple[str, torch.dtype]] = frozenset()
@@ -41,7 +46,7 @@ class Target:
     restriction: Callable[[Request], str | None] = lambda request: None
 
     def standard(self) -> Target:
-        """The same without its tables."""
+        """This target without its tables, which allows whatever the standard does."""
         return Target("onnx", self.newest_opset, self.passes)
 
     def has(self, op_type: str, dtype: torch.dtype, opset: int) -> bool:
@@ -100,12 +105,16 @@ class Lowering:
     rearranged: dict[str, Rearranged] = dataclasses.field(default_factory=dict)
     #: Nodes that the target cannot run, each with the translation's own node that led to it.
     refused: dict[ir.Node, tuple[Refusal, Request | None]] = dataclasses.field(default_factory=dict)
+    #: The Casts that turn quantized weights into floats.
+    widened_levels: set[ir.Node | None] = dataclasses.field(default_factory=set)
+    #: The Ifs that hold one kernel of the device, and nothing that it would hand back to the host.
+    device_branches: set[ir.Node | None] = dataclasses.field(default_factory=set)
     _annotated: int = 0
 
     def run(self, *passes: Pass) -> None:
         token = active.set(self)
         try:
-            with self.builder.recording():
+            with scripts.recording(self.builder):
                 for step in passes:
                     step(self)
                     self._annotate()

@@ -7,11 +7,16 @@ import torch
 
 from onnxscript_ops.errors import Unavailable
 from onnxscript_ops.graph import Tensor
+from onnxscript_ops.graph.builder import Builder
 from onnxscript_ops.graph.schemas import Request
+from onnxscript_ops.lowering import loops
+from onnxscript_ops.lowering.dead_code import is_used, subgraphs
 from onnxscript_ops.lowering.rewriting import Rules
 from onnxscript_ops.lowering.target import Lowering
 
 _MOST_RANKED = 3839
+#: The parser takes a trip count from here on for none at all.
+_ENDLESS = 2**31 - 1
 _POOLS = ("AveragePool", "MaxPool")
 #: The position of an input that must be known when the engine is built.
 _CONSTANT_INPUT = {"CumSum": 1, "Pad": 3, "Slice": 3, "Squeeze": 1, "Unsqueeze": 1} | {
@@ -51,14 +56,14 @@ def restriction(request: Request) -> str | None:
 
 @widen_bytes.matching("Cast")
 def _without_bytes_between(y: Tensor) -> Tensor | None:
-    """uint8 may only enter and leave an engine. In between, a remainder wraps as the cast would."""
+    """A cast through uint8 as a remainder, since uint8 may only enter and leave an engine."""
     narrow = y.made_by("Cast")
     source = narrow[0].made_by("Cast") if narrow and narrow[0].dtype == torch.uint8 else None
     return (source[0].to(torch.int64) % 256).to(y.dtype) if source else None
 
 
 def refuse_what_is_left(lowering: Lowering) -> None:
-    """What can be told only of the finished graph. TensorRT would round float64 in silence."""
+    """Refuse what only the finished graph shows, such as float64, which TensorRT would round."""
     for node in lowering.graph.all_nodes():
         inner = [x.dtype for x in node.outputs if not x.is_graph_output()]
         if any(
@@ -71,7 +76,24 @@ def refuse_what_is_left(lowering: Lowering) -> None:
             reason = "has no integers of under 32 bits between nodes"
         elif node.op_type == "LayerNormalization" and len(node.outputs) > 1:
             reason = "has no statistics of LayerNormalization"
-        else:
+        elif node.op_type != "Loop" or not (reason := _fault_of_loop(node, lowering.builder)):
             continue
         refusal = Unavailable(f"target {lowering.target.name!r} {reason}")
         lowering.refused.setdefault(node, (refusal, None))
+
+
+def _fault_of_loop(node: ir.Node, builder: Builder) -> str:
+    """Why TensorRT cannot run a Loop, if it cannot.
+
+    Its parser makes a stacked result as long as the trip count, or else 1,024 rows long.
+    """
+    count = builder.operands(node)[0]
+    has_count = count is not None and (count.literal or 0) < _ENDLESS
+    if not loops.keeps_its_shapes(node, builder):
+        return "needs what a loop carries to keep its shape"
+    if any(map(is_used, loops.stacked_results(node))):
+        if not (has_count and loops.runs_its_count(node, builder)):
+            return "stacks a loop's results only if their number is known before it starts"
+    if not has_count and is_used(subgraphs(node)[0].inputs[0]):
+        return "numbers a loop's iterations only if it has a trip count"
+    return ""

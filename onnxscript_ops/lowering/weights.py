@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import onnx_ir as ir
 import torch
@@ -13,16 +12,9 @@ from onnxscript_ops.graph.builder import RESHAPES, Builder
 from onnxscript_ops.graph.schemas import Request
 from onnxscript_ops.lowering.dead_code import is_check
 from onnxscript_ops.lowering.rewriting import rewrite
-from onnxscript_ops.lowering.target import Lowering, optimization
+from onnxscript_ops.lowering.target import Lowering, Rearranged, optimization
 
 View = Callable[[torch.Tensor], torch.Tensor]
-
-
-class Rearranged(NamedTuple):
-    """What a pass made of a weight: the initializer, and how to make it again if one can."""
-
-    value: ir.Value
-    remake: Callable[[torch.Tensor], torch.Tensor] | None
 
 
 @optimization
@@ -105,7 +97,7 @@ def transpose_tied_tables(lowering: Lowering) -> None:
 
 
 def _is_tied(table: ir.Value, builder: Builder) -> bool:
-    """Whether rows are looked up in it, it is multiplied transposed, and nothing else reads it."""
+    """Whether a table's only uses are lookups and a transposed product."""
     readers = set()
     for node, position in table.uses():
         request = None if is_check(node) else builder.requests.get(node)

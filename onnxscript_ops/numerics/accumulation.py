@@ -30,9 +30,10 @@ from onnxscript_ops.graph import (
     reshape,
 )
 
-#: Up to this length, fewer nodes matter more than less work.
+#: A scan up to this length is not done in blocks, since fewer nodes then matter more than less
+#: work.
 _SHORT = 64
-#: A transposition with so few columns stays in the cache.
+#: The length of a scan's blocks. A transposition with so few columns stays in the cache.
 _BLOCK = 8
 
 
@@ -120,7 +121,7 @@ def scan(
 def _scan_in_blocks(
     combine: Callable[..., Any], state: Sequence[Numeric], axis: int
 ) -> list[Numeric]:
-    """Along a static axis, in linear work: scan the blocks' totals, then go through each block."""
+    """A scan of a static axis in linear work: of the blocks' totals, and then of each block."""
     shape, length = state[0].shape, int(state[0].shape[axis])
     blocks, padding = -(-length // _BLOCK), -length % _BLOCK
 

@@ -28,8 +28,7 @@ from onnxscript_ops.graph import (
     where,
     wide,
 )
-from onnxscript_ops.numerics import gathering
-from onnxscript_ops.numerics.facts import may_hold_minus_infinity
+from onnxscript_ops.numerics import facts
 
 
 def default_scale(q: Tensor) -> Scalar:
@@ -56,7 +55,7 @@ def as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
 
 def unexpanded(mask: Tensor) -> Tensor:
     """The mask before it was repeated for every head or query, since Add broadcasts anyway."""
-    return gathering.unexpanded(mask if mask.ndim else reshape(mask, [1]))
+    return facts.unexpanded(mask if mask.ndim else reshape(mask, [1]))
 
 
 def _shares_heads(rows: Tensor, x: Tensor) -> bool:
@@ -104,15 +103,16 @@ def weighted_sum(weights: Tensor, v: Tensor, grouped: bool) -> Tensor:
     return weights @ v
 
 
-def _hides_nothing(mask: Tensor) -> bool:
-    return mask.value is not None and bool(mask.value.all())
+def hides_nothing(mask: Tensor) -> bool:
+    known = None if mask.is_float else unexpanded(mask).value
+    return known is not None and bool(known.all())
 
 
 def _may_hide_a_row(mask: Tensor) -> bool:
     if mask.value is not None:
         hidden = mask.value == -torch.inf if mask.is_float else ~mask.value
         return bool(hidden.all(-1).any())
-    return not assumes_finite() and (not mask.is_float or may_hold_minus_infinity(mask))
+    return not assumes_finite() and (not mask.is_float or facts.may_hold_minus_infinity(mask))
 
 
 def bias_and_guard(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
@@ -143,9 +143,9 @@ def attend(
     grouped: bool = False,
     on_weights: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
-    """A boolean mask is true where a key is seen; a float one is added to the scores."""
+    """Attention. A boolean mask is true where a key is seen; a float one is added to the scores."""
     scale = default_scale(q) if scale is None else scale
-    if mask is not None and not mask.is_float and _hides_nothing(unexpanded(mask)):
+    if mask is not None and hides_nothing(mask):
         mask = None
     if causal and mask is not None:
         earlier = causal_mask(q.shape[-2], k.shape[-2])
@@ -173,7 +173,10 @@ def attention(
     scale: float,
     grouped: bool,
 ) -> Tensor:
-    """It is causal or has a mask, not both. If `grouped`, keys and values may have fewer heads."""
+    """Attention that is causal or has a mask, not both.
+
+    If `grouped`, keys and values may have fewer heads.
+    """
     dtype = wide(q.dtype)
     y = attend_in_steps(q.to(dtype), k.to(dtype), v.to(dtype), mask, causal, scale, grouped)
     return y.to(q.dtype)
@@ -190,7 +193,7 @@ def attend_in_steps(
     on_weights: Callable[[Tensor], Tensor] | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """As two products and a softmax, with scores of `dtype` between them."""
+    """Attention as two products and a softmax, with scores of `dtype` between them."""
     dtype = dtype or wide(q.dtype)
     bias, guard = (None, _unchanged) if mask is None else bias_and_guard(mask, dtype)
     if causal:

@@ -47,7 +47,7 @@ def cosh(z: Complex) -> Complex:
 
 
 def tanh(z: Complex) -> Complex:
-    """The addition theorem, in which nothing overflows."""
+    """tanh by the addition theorem, in which nothing overflows."""
     a, b, secant = op.Tanh(z.real), op.Tan(z.imag), op.Reciprocal(op.Cosh(z.real))
     return Complex(a * (1 + b * b), b * secant * secant) / (1 + (a * b) * (a * b))
 

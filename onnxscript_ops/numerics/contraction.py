@@ -26,6 +26,7 @@ from onnxscript_ops.graph import (
     squeeze,
     unsqueeze,
 )
+from onnxscript_ops.numerics.facts import before_transposing
 
 #: With fewer rows than this in each product of a stack, one transposed copy is the cheaper way.
 _FEWEST_ROWS_IN_PLACE = 8
@@ -54,7 +55,7 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def biased(y: Numeric, bias: Numeric | None) -> Numeric:
-    """With a number added to each channel, which is axis 1."""
+    """`y` with a number added to each channel, which is axis 1."""
     return y if bias is None else y + reshape(bias, [*bias.shape] + [1] * (y.ndim - 2))
 
 
@@ -79,12 +80,15 @@ class Term:
         return self.tensor.shape[self.labels.index(label)] if label in self.labels else 1
 
     def grouped(self, groups: Sequence[Sequence[Hashable]]) -> Numeric:
-        """With one axis for each group of labels. A label that it lacks counts as size 1."""
+        """The tensor with one axis for each group of labels.
+
+        A label that it lacks counts as size 1.
+        """
         shape = [product([self.size(label) for label in group]) for group in groups]
         runs = [[self.labels.index(a) for a in group if a in self.labels] for group in groups]
         runs, x = [run for run in runs if run], self.tensor
         adjacent = all(run == list(range(run[0], run[0] + len(run))) for run in runs)
-        if adjacent and not real_part(x).made_by("Transpose"):
+        if adjacent and before_transposing(real_part(x))[1] is None:
             # Merged first, the Transpose comes right before the MatMul, which can absorb it.
             stored = sorted(runs)
             x = reshape(x, [product([x.shape[axis] for axis in run]) for run in stored])
@@ -108,7 +112,7 @@ def contract(
 
 
 def _distinct(term: Term) -> Term:
-    """Without axes of size 1, which only broadcast, and with the diagonal for a repeated label."""
+    """The term without its axes of size 1, and with the diagonal for a repeated label."""
     kept = [axis for axis, size in enumerate(term.tensor.shape) if size != 1]
     x = reshape(term.tensor, [term.tensor.shape[axis] for axis in kept])
     labels = [term.labels[axis] for axis in kept]
@@ -151,7 +155,7 @@ def _pair(a: Term, b: Term, needed: list[Hashable]) -> Term:
 
 
 def _stretched(term: Term, other: Term, labels: list[Hashable]) -> Term:
-    """A dynamic size may turn out to be 1, and MatMul does not broadcast the axis that it sums."""
+    """The term, broadcast along these labels, since MatMul does not broadcast what it sums."""
     shape = [
         broadcast_shape([size], [other.size(label)])[0] if label in labels else size
         for label, size in zip(term.labels, term.tensor.shape)

@@ -13,23 +13,23 @@ _TRUSTED_BITS = 16
 
 
 def uniform(shape: Sequence[Dim], dtype: torch.dtype) -> Tensor:
-    """Evenly spread over [0, 1), in float32 or float64."""
+    """Draws that are evenly spread over [0, 1), in float32 or float64."""
     return op.RandomUniformLike(full(shape, 0, dtype), shape=shape)
 
 
 def normal(shape: Sequence[Dim], dtype: torch.dtype) -> Tensor:
-    """With mean 0 and variance 1, in float32 or float64."""
+    """Normal draws with mean 0 and variance 1, in float32 or float64."""
     return op.RandomNormalLike(full(shape, 0, dtype), shape=shape)
 
 
 def open_uniform(shape: Sequence[Dim], dtype: torch.dtype) -> Tensor:
-    """Never 0, so that its logarithm is finite, and never 1."""
+    """Uniform draws that are never 0, so that their logarithm is finite, and never 1."""
     eps = torch.finfo(dtype).eps
     return uniform(shape, dtype) * (1 - eps) + eps / 2
 
 
 def exponential(shape: Sequence[Dim], dtype: torch.dtype) -> Tensor:
-    """With mean 1. It is positive and finite."""
+    """Exponential draws with mean 1. They are positive and finite."""
     return -op.Log(open_uniform(shape, dtype))
 
 

@@ -29,14 +29,14 @@ from onnxscript_ops.numerics.facts import may_hold_nan
 
 
 def maximum(a: Tensor, b: Any) -> Tensor:
-    """NaN if either is."""
+    """The elementwise maximum, which is NaN if either operand is."""
     if not a.is_float:
         return a | b if a.dtype == torch.bool else op.Max(a, b)
     return passing_nan_on(a, constant(b, a.dtype), op_type="Max")
 
 
 def minimum(a: Tensor, b: Any) -> Tensor:
-    """NaN if either is."""
+    """The elementwise minimum, which is NaN if either operand is."""
     if not a.is_float:
         return a & b if a.dtype == torch.bool else op.Min(a, b)
     return passing_nan_on(a, constant(b, a.dtype), op_type="Min")
@@ -63,7 +63,10 @@ def select(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 
 def signbit(x: Tensor) -> Tensor:
-    """True for -0.0 too. The sign of a NaN can be read only with BitCast, from opset 26."""
+    """Whether the sign bit is set, as it is for -0.0.
+
+    A NaN's can be read only with BitCast, from opset 26.
+    """
     if not x.is_float:
         return x.to(torch.int32) < 0 if x.dtype == torch.bool else x < 0
     return _sign_of_float(x)
@@ -93,7 +96,7 @@ def trunc(x: Tensor) -> Tensor:
 
 
 def is_odd(whole: Tensor) -> Tensor:
-    """For floats that hold integers."""
+    """Whether each float, which holds an integer, is odd."""
     half = whole * 0.5
     return op.Floor(half) < half
 
@@ -104,6 +107,11 @@ def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
     for coefficient in coefficients[-2:0:-1]:
         total = (total + coefficient) * x
     return total + coefficients[0]
+
+
+def odd_series_near_zero(x: Tensor, coefficients: Sequence[float], elsewhere: Tensor) -> Tensor:
+    """A series in x, x³ and x⁵ where |x| < 1 / 16, which is enough for float32, or `elsewhere`."""
+    return where(abs(x) < 1 / 16, x * polynomial(x * x, coefficients), elsewhere)
 
 
 def log1p(x: Tensor) -> Tensor:
@@ -119,7 +127,7 @@ def expm1(x: Tensor) -> Tensor:
 
 
 def logarithm(x: Tensor, base: float) -> Tensor:
-    """Exact at the powers of the base, since its result is often rounded next."""
+    """A logarithm that is exact at the powers of its base, since it is often rounded next."""
     limit = math.floor(-math.log(torch.finfo(x.dtype).tiny, base))
     whole = op.Clip(op.Round(op.Log(x) / math.log(base)), -limit, limit)
     return whole + op.Log(x / base**whole) / math.log(base)

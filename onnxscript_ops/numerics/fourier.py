@@ -45,7 +45,7 @@ def roots(rows: int, columns: int, n: int) -> torch.Tensor:
 
 
 def resized(x: Numeric, axis: int, length: Dim) -> Numeric:
-    """Cut short, or filled up with zeros."""
+    """`x` at this length along an axis: cut short, or filled up with zeros."""
     present = x.shape[axis]
     kept = narrow(x, axis, 0, size_min(present, length))
     filled = pad(kept, {axis: (0, size_max(length - present, 0))})
@@ -87,7 +87,10 @@ def _by_kernel(x: Numeric, axis: int, bins: Dim) -> Complex:
 
 
 def forward(x: Numeric, axis: int, *, one_sided: bool = False) -> Complex:
-    """With `one_sided`, only the n // 2 + 1 bins that determine a real signal's spectrum."""
+    """The forward transform.
+
+    With `one_sided`, only the n // 2 + 1 bins that determine a real signal's spectrum.
+    """
     axis %= x.ndim
     n = x.shape[axis]
     bins = n // 2 + 1 if one_sided else n
@@ -103,7 +106,7 @@ def forward(x: Numeric, axis: int, *, one_sided: bool = False) -> Complex:
 
 
 def backward(x: Numeric, axis: int) -> Complex:
-    """With the opposite sign in the exponent."""
+    """The unscaled inverse transform, which has the opposite sign in the exponent."""
     axis %= x.ndim
     n = x.shape[axis]
     if isinstance(n, int) and n <= LONGEST_MATRIX and 0 not in x.shape:

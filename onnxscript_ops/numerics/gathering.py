@@ -20,6 +20,7 @@ from onnxscript_ops.graph import (
     take_along,
     unsqueeze,
 )
+from onnxscript_ops.numerics.facts import unexpanded
 
 #: Gather pays as much for each slice as GatherElements does for about this many elements.
 LONG_RUN = 16
@@ -49,20 +50,6 @@ def element_numbers(rows: Tensor, width: Dim) -> Tensor:
     return flatten(rows if width == 1 else unsqueeze(flatten(rows) * width, 1) + arange(width))
 
 
-def counts_from_zero(x: Tensor) -> bool:
-    """Whether it is provably 0, 1, 2 and so on."""
-    bounds = x.made_by("Range")
-    return bounds is not None and (bounds[0].literal, bounds[2].literal) == (0, 1)
-
-
-def unexpanded(x: Tensor) -> Tensor:
-    """What `x` was broadcast from, at the same rank: its size is 1 wherever `x` just repeats."""
-    rank = x.ndim
-    while source := x.made_by("Expand"):
-        x = source[0]
-    return reshape(x, [1] * (rank - x.ndim) + list(x.shape))
-
-
 def row_index(index: Tensor, x: Numeric, axis: int) -> Tensor | None:
     """The first `axis + 1` axes of an index that only repeats along the rest, and so picks rows."""
     compact, later = unexpanded(index), x.shape[axis + 1 :]
@@ -87,7 +74,7 @@ def linear_index(indices: Sequence[Tensor], sizes: Sequence[Dim]) -> Tensor:
 
 
 def _from_start(index: Tensor, size: Dim) -> Tensor:
-    """Unlike a remainder, a look-up fails on an index that is out of range, as PyTorch does."""
+    """An index counted from the start, by a look-up that fails out of range, as PyTorch does."""
     if index.value is not None and isinstance(size, int):
         if ((index.value >= 0) & (index.value < size)).all():
             return index

@@ -5,15 +5,30 @@ from __future__ import annotations
 import onnxscript
 import torch
 
-from onnxscript_ops.graph import Numeric, Tensor, broadcast, full_like, loop, op, reduce_any, where
+from onnxscript_ops.graph import (
+    Numeric,
+    Tensor,
+    broadcast,
+    broadcast_shape,
+    composite,
+    full_like,
+    loop,
+    op,
+    reduce_any,
+    where,
+)
 from onnxscript_ops.numerics.elementary import minus_one_if
+
+
+@composite("Quotient", lambda a, b: [(a.dtype, broadcast_shape(a.shape, b.shape))])
+def _by_constant(a: Tensor, b: Tensor) -> Tensor:
+    """Truncating division by a constant that holds no 0, 1 or -1."""
+    return a / b
 
 
 def truncating_divide(a: Tensor, b: Tensor) -> Tensor:
     if b.value is not None and (abs(b.value) > 1).all():
-        # OpenVINO divides a sum by a constant in floats, and rounds. So leave it no remainder.
-        modulus = abs(b) * minus_one_if(a < 0, a.dtype) if a.dtype.is_signed else b
-        return (a - a % modulus) / b
+        return _by_constant(a, b)
     if not a.dtype.is_signed or b.literal not in (None, -1):
         return a / b
     # The processor traps on the most negative integer over -1, so both sides are negated there.
@@ -55,7 +70,7 @@ def repeated_product(x: Numeric, count: int) -> Numeric:
 
 @onnxscript.script()
 def _times_power(total, factor, exponent):  # type: ignore[no-untyped-def]  # of any dtype
-    """By squaring, until every element is done."""
+    """`total * factor ** exponent`, by squaring until every element is done."""
     going = op.ReduceSum(op.Sign(exponent), keepdims=0) > 0
     while going:
         total = op.Where(exponent % 2 == 1, total * factor, total)
@@ -66,7 +81,7 @@ def _times_power(total, factor, exponent):  # type: ignore[no-untyped-def]  # of
 
 
 def power(base: Tensor, exponent: Tensor) -> Tensor:
-    """A negative exponent gives 0, unless the base is 1 or -1."""
+    """An integer power. A negative exponent gives 0, unless the base is 1 or -1."""
     if exponent.literal is not None and exponent.literal >= 0:
         return repeated_product(base, exponent.literal)
     base, exponent = broadcast(base, exponent.to(torch.int64))

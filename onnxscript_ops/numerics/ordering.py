@@ -32,12 +32,15 @@ from onnxscript_ops.numerics.facts import may_hold_nan
 
 
 def is_number(x: Tensor) -> Tensor:
-    """By Equal, since the OpenVINO provider fails to split a graph around IsNaN and TopK."""
+    """Where `x` is not NaN.
+
+    The OpenVINO provider fails to split a graph around IsNaN and TopK, so this uses Equal.
+    """
     return x == x
 
 
 def holds_nan(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
-    """A sum of magnitudes is NaN only if one of them is, and is quicker than a sum of flags."""
+    """Whether there is a NaN along the axes, by a sum of magnitudes: that is quicker than flags."""
     return isnan(rough_sum(abs(x.to(wide(x.dtype))), axes, keepdim))
 
 
@@ -118,9 +121,10 @@ def _values_and_positions(x: Tensor, *, count: Dim, axis: int, descending: bool)
 
 @composite("Ranking", _values_and_positions)
 def ranking(x: Tensor, *, count: Dim, axis: int, descending: bool) -> tuple[Tensor, Tensor]:
-    """No number can stand for NaN above infinity, so the two tie, and a second ranking parts them.
+    """`top` of floats that may hold NaN, which ranks above infinity.
 
-    They take the same places in both rankings, since both put them above everything else.
+    No number can stand for it there, so the two tie, and a second ranking parts them. They take the
+    same places in both rankings, since both put them above everything else.
     """
     if not may_hold_nan(x):
         return top_of_numbers(x, count, axis, descending)

@@ -25,7 +25,7 @@ from onnxscript_ops.numerics import sliding
 from onnxscript_ops.numerics.facts import may_be_negative, may_hold_nan
 from onnxscript_ops.numerics.sliding import Window
 
-#: Divided by any finite float32, this is far above `_TINY`.
+#: `_LARGE` divided by any finite float32 is far above `_TINY`.
 _LARGE, _TINY = 2.0**64, 2.0**-120
 _MOST_COUNTED_IN_FLOAT32 = 1 << 24
 
@@ -51,7 +51,7 @@ def _pooled_shape(x: Tensor, windows: Sequence[Window]) -> list[Dim]:
 
 @composite("WindowMaxima", lambda x, windows: [(x.dtype, _pooled_shape(x, windows))])
 def window_maxima(x: Tensor, *, windows: Sequence[Window]) -> Tensor:
-    """Right for NaN, which MaxPool may drop, and for -inf, which its kernels may make finite."""
+    """Each window's maximum, also with NaN, which MaxPool may drop, and -inf, which it may lose."""
     may_miss_the_input = any(w.dilation > 1 and (w.before or w.after) for w in windows)
     if may_miss_the_input and not x.is_float:  # a kernel of a wider type has another lowest number
         return _maxima_of_taps(x, windows)
@@ -64,7 +64,7 @@ def window_maxima(x: Tensor, *, windows: Sequence[Window]) -> Tensor:
     # An average is plain arithmetic, which passes NaN on in every runtime, and is quick.
     if not may_be_negative(x):
         means = pool("AveragePool", x, windows)
-        return where(isnan(means), means, maxima)
+        return where(means == means, maxima, means)
     # The factor is NaN for a window that holds one, and 2 for a window of infinities alone, where
     # it makes the lowest finite number overflow. Otherwise it rounds to 1.
     smallness = pool("AveragePool", _LARGE / abs(x), windows)
@@ -81,7 +81,7 @@ def _maxima_of_taps(x: Tensor, windows: Sequence[Window]) -> Tensor:
 
 
 def _overhangs(windows: Sequence[Window]) -> bool:
-    """Runtimes take no padding that is as long as the kernel, however dilated that is."""
+    """Whether padding is as long as the kernel, which runtimes reject however dilated that is."""
     return any(window.after >= window.size for window in windows)
 
 

@@ -82,7 +82,7 @@ class Axis:
         return constant(self.length, dtype) / constant(self.count, dtype)
 
     def step_unless_kept(self, dtype: torch.dtype) -> Tensor:
-        """1 if the size does not change, whatever the factor."""
+        """The step, or 1 if the size does not change, whatever the factor."""
         if not self.factor or self.align_corners:
             return self.step(dtype)
         return where(constant(self.length) == self.count, 1, self.step(dtype))
@@ -136,7 +136,7 @@ def antialiasing(axis: Axis, kind: Filter, step: Tensor) -> tuple[Tensor, Tensor
 
 
 def _widest(axis: Axis, kind: Filter) -> Dim:
-    """No result has more taps."""
+    """The most taps that any result has."""
     length, count, width = axis.length, axis.count, 2 * kind.radius
     if axis.align_corners:
         length, count = length - 1, size_max(count - 1, 1)

@@ -29,7 +29,7 @@ def _kinds(x: Tensor, *, axes: list[Axis], **settings: Any) -> Any:
 
 @composite("Repeated", _kinds)
 def repeated(x: Tensor, *, axes: list[Axis]) -> Tensor:
-    """Each element a whole number of times along each axis."""
+    """`x` with each element repeated a whole number of times along each axis."""
     mapping = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
     scales = constant([1, 1, *map(whole_factor, axes)], torch.float32)
     return op.Resize(x, None, scales, mode="nearest", **mapping, shape=resized_shape(x, axes))
@@ -64,7 +64,7 @@ def resized(x: Tensor, *, axes: list[Axis], kind: Filter, antialias: bool) -> Te
 
 @resized.without("Resize")
 def blended(x: Tensor, *, axes: list[Axis], kind: Filter, antialias: bool) -> Tensor:
-    """As weighted sums of taps, one axis at a time."""
+    """`x` resized by weighted sums of taps, one axis at a time."""
     y = x.to(wide(x.dtype))
     taps = resampling.antialiasing if antialias else resampling.interpolating
     for number, axis in enumerate(axes, 2):

@@ -13,13 +13,13 @@ def inverse_rms(x: Tensor, first_axis: int, eps: float) -> Tensor:
 
 
 def fuses(x: Tensor, first_axis: int) -> bool:
-    """The fused kernels hold epsilon in float32, and reject a row of no elements."""
+    """Whether the fused kernels serve: they hold epsilon in float32, and reject an empty row."""
     row = x.shape[first_axis:]
     return x.dtype == torch.float32 and is_static(*row) and 0 not in row
 
 
 def rms_normalize(x: Tensor, first_axis: int, weight: Tensor | None, eps: float) -> Tensor:
-    """Over the axes from `first_axis` on, whose shape the weight has."""
+    """RMS normalization over the axes from `first_axis` on, whose shape the weight has."""
     if not fuses(x, first_axis):
         return affine(x * inverse_rms(x, first_axis, eps), weight, None)
     if weight is None:

@@ -108,7 +108,7 @@ def spread_over_slices(index: Tensor, x: Numeric, axis: int) -> Tensor:
 def _scatter_by_sorting(
     x: Numeric, index: Tensor, updates: Numeric, axis: int, reduction: str
 ) -> Numeric:
-    """For a reduction that ScatterElements lacks: combine the updates to each element first."""
+    """A scatter with a reduction that ScatterElements lacks: the updates are combined first."""
     combine, flat = _COMBINE[reduction], flatten(x)
     targets = flatten(take_along(reshape(arange(x.numel), x.shape), index, axis))
     count = targets.shape[0]

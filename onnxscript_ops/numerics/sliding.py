@@ -45,7 +45,7 @@ class Window:
         return (count - 1) * self.stride + self.span - self.before - self.after
 
     def rounded_up(self, length: Dim) -> Window:
-        """With the padding that `ceil_mode` implies: a window may overhang if it starts inside."""
+        """This window with the padding of `ceil_mode`: it may overhang if it starts inside."""
         longer = dataclasses.replace(self, after=min(self.after + self.stride, self.span) - 1)
         return self if is_static(length) and longer.count(length) == self.count(length) else longer
 
@@ -57,7 +57,7 @@ def per_axis(setting: Any, rank: int) -> list[Any]:
 
 
 def windows_of(sizes: Sequence[Dim], stride: Any, padding: Any, dilation: Any = 1) -> list[Window]:
-    """From PyTorch's arguments."""
+    """The windows that PyTorch's arguments describe."""
     settings = (per_axis(setting, len(sizes)) for setting in (stride, padding, padding, dilation))
     return [Window(*fields) for fields in zip(sizes, *settings, strict=True)]
 
@@ -68,7 +68,7 @@ def from_attributes(
     pads: Sequence[int] | None = None,
     dilations: Sequence[int] | None = None,
 ) -> list[Window]:
-    """From ONNX's attributes."""
+    """The windows that ONNX's attributes describe."""
     rank = len(sizes)
     ones, pads = [1] * rank, pads or [0] * 2 * rank
     fields = zip(sizes, strides or ones, pads[:rank], pads[rank:], dilations or ones, strict=True)

@@ -155,10 +155,7 @@ def log_sigmoid_forward(x: Tensor) -> tuple[Tensor, Tensor]:
 
 @implements(aten.hardshrink.default, compute=RESULT)
 def hardshrink(x: Tensor, lambd: Tensor) -> Tensor:
-    if lambd.literal is None or not 0 <= lambd.literal < torch.finfo(x.dtype).max:
-        return where(abs(x) <= lambd, 0.0, x)
-    clipped = op.Clip(x, -lambd, lambd)
-    return x - clipped * (clipped == x).to(x.dtype)  # Where would branch on each element
+    return where(abs(x) <= lambd, 0.0, x)
 
 
 @implements(aten.softshrink.default, compute=WIDE)

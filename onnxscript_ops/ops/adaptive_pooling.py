@@ -50,7 +50,7 @@ def _static_bounds(length: Dim, count: Dim) -> list[tuple[Dim, Dim]]:
 
 
 def _longest(length: Dim, count: Dim) -> Dim:
-    """No window is longer."""
+    """The length of the longest window."""
     if is_static(length, count):
         return max(stop - start for start, stop in _static_bounds(length, count))
     return size_min(ceil_div(length, count) + 1, length) if count != 1 else length

@@ -15,6 +15,7 @@ from onnxscript_ops.graph import (
     where,
 )
 from onnxscript_ops.numerics import elementary, integers
+from onnxscript_ops.numerics.facts import repeated_literal
 from onnxscript_ops.registry import NATIVE, RESULT, WIDE, aten, call, implements
 
 
@@ -28,13 +29,13 @@ def literal(x: Numeric) -> Any:
 
 def real_if_promoted(x: Numeric) -> Numeric:
     """A real operand as it was before promotion gave it an imaginary part of zeros."""
-    if isinstance(x, Complex) and (x.imag.made_by("Expand") or [x.imag])[0].literal == 0:
+    if isinstance(x, Complex) and repeated_literal(x.imag) == 0:
         return x.real
     return x
 
 
 def rounded_on_cpu(x: Numeric) -> Numeric:
-    """In sums and powers, PyTorch's CPU kernels round a number to the tensor's half type first."""
+    """`x` rounded to the result's half type, as PyTorch's CPU sums and powers round a number."""
     result = call().fake_result
     if x.ndim == 0 and result.dtype in HALVES and result.device.type == "cpu":
         return x.to(result.dtype).to(x.dtype)

@@ -67,7 +67,7 @@ def _with_batch_statistics(
     count = full([], product([x.shape[axis] for axis in axes]), mean.dtype)
     updated = [
         _moved(running_mean, flatten(mean), momentum),
-        _moved(running_var, flatten(variance) * (count / (count - 1)), momentum),
+        _moved(running_var, flatten(variance) * (1 + 1 / (count - 1)), momentum),
     ]
     # An empty batch leaves the running statistics as they were.
     new_mean, new_var = (
@@ -206,6 +206,6 @@ def instance_norm(
     mean, variance = (flatten(reduce_mean(moment, 0)) for moment in moments)
     _overwrite(
         _moved(running_mean, mean, momentum),
-        _moved(running_var, variance * (count / (count - 1)), momentum),
+        _moved(running_var, variance * (1 + 1 / (count - 1)), momentum),
     )
     return group_norm(x, x.shape[1], weight, bias, eps)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from onnxscript_ops.graph import Tensor, broadcast_shape, constant, expand, op, take, where
-from onnxscript_ops.numerics.gathering import unexpanded
+from onnxscript_ops.graph import Tensor, constant, op, take, where
 from onnxscript_ops.ops.comparison import tensor_and_scalar
 from onnxscript_ops.registry import NATIVE, RESULT, Mask, aten, implements
 
@@ -41,9 +40,6 @@ def bitwise_not(x: Tensor) -> Tensor:
     compute=RESULT,
 )
 def bitwise_and(a: Tensor, b: Tensor) -> Tensor:
-    for x, other in ((a, b), (b, a)) if a.dtype == torch.bool else ():
-        if (known := unexpanded(other).value) is not None and known.all():
-            return expand(x, broadcast_shape(a.shape, b.shape))
     return a & b
 
 

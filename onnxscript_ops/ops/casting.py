@@ -9,7 +9,7 @@ import torch
 from onnxscript_ops.graph import Complex, Numeric, convert, dtypes, expand, op, reshape
 from onnxscript_ops.registry import NATIVE, AsIs, aten, call, implements
 
-#: PyTorch turns what these cannot hold into an infinity or NaN, where Cast would saturate.
+#: The dtypes in which PyTorch turns an overflow into infinity or NaN, where Cast would saturate.
 _OVERFLOWING = (torch.float8_e5m2, torch.float8_e5m2fnuz, torch.float8_e4m3fnuz)
 
 
@@ -24,7 +24,7 @@ _OVERFLOWING = (torch.float8_e5m2, torch.float8_e5m2fnuz, torch.float8_e4m3fnuz)
     complex=NATIVE,
 )
 def to(x: AsIs, *, dtype: Any = None, other: AsIs = None, copy: bool = False) -> Numeric:
-    """However the dtype was named, PyTorch's result has it."""
+    """A cast to the dtype of PyTorch's result, however the call has named it."""
     dtype = call().fake_result.dtype
     if dtype in _OVERFLOWING and not isinstance(x, Complex) and x.dtype != dtype:
         return op.Cast(x, to=dtypes.to_onnx(dtype), saturate=0)

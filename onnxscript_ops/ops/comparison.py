@@ -10,7 +10,6 @@ import torch
 from onnxscript_ops import graph
 from onnxscript_ops.graph import Complex, Numeric, Scalar, Tensor, convert, full
 from onnxscript_ops.numerics import elementary
-from onnxscript_ops.numerics.gathering import counts_from_zero
 from onnxscript_ops.registry import COMMON, NATIVE, aten, implements
 
 
@@ -45,15 +44,7 @@ def gt(a: Tensor, b: Tensor) -> Tensor:
 
 @implements(*tensor_and_scalar(aten.ge, aten.greater_equal), compute=COMMON)
 def ge(a: Tensor, b: Tensor) -> Tensor:
-    # This is how transformers spells an attention mask that hides nothing.
-    return full(a.shape, True, torch.bool) if b.literal == 0 and _counts_up(a) else a >= b
-
-
-def _counts_up(x: Tensor) -> bool:
-    """Whether it holds only numbers from a range that starts at 0."""
-    while source := x.made_by("Reshape") or x.made_by("Unsqueeze") or x.made_by("Slice"):
-        x = source[0]
-    return counts_from_zero(x)
+    return a >= b
 
 
 @implements(aten.isnan.default, complex=NATIVE)

@@ -6,8 +6,6 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
 from onnxscript_ops.graph import (
     Complex,
     Dim,
@@ -124,19 +122,6 @@ def _forward(
         return biased(full(shape, 0, x.dtype), bias)
     if not all(is_static(w.before, w.after) for w in windows):
         x, windows = sliding.padded(x, windows)
-    depthwise = groups > 1 and weight.shape[:2] == (groups, 1)
-    is_wide = weight.shape[2] != 1 and all(
-        isinstance(n, int) and n % 16 == 0 for n in weight.shape[:2]
-    )
-    if (
-        x.ndim == 3
-        and (depthwise or is_wide)
-        and weight.weight is not None
-        and x.dtype == torch.float32
-    ):
-        # Runtimes have vectorised kernels for these on images alone: up to four times as fast.
-        image = _forward(x[:, :, None], weight[:, :, None], bias, [Window(1), *windows], groups)
-        return squeeze(image, 2)
     return op.Conv(x, weight, bias, **_attributes(windows, groups), shape=shape)
 
 

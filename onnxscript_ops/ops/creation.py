@@ -9,6 +9,7 @@ import torch
 
 from onnxscript_ops import graph as g
 from onnxscript_ops.graph import Complex, Dim, Numeric, Scalar, Size, Tensor, op
+from onnxscript_ops.numerics.indices import from_zero
 from onnxscript_ops.registry import NATIVE, PARTWISE, RESULT, AsIs, Index, aten, call, implements
 
 prims = torch.ops.prims
@@ -81,7 +82,9 @@ def eye(n: Dim, m: Dim | None = None) -> Tensor:
 @implements(aten.one_hot.default, compute=RESULT)
 def one_hot(x: Index, num_classes: Dim) -> Tensor:
     count = g.item(g.reduce_max(x)) + 1 if num_classes == -1 else num_classes
-    return g.unsqueeze(x, -1) == g.arange(count)
+    classes = g.arange(count)
+    found = g.take(classes, from_zero(x, count), 0)  # it is x, unless it fails
+    return g.unsqueeze(found, -1) == classes
 
 
 def _triangle_indices(row: Dim, col: Dim, offset: Dim, upper: int) -> Tensor:
@@ -123,7 +126,7 @@ def iota(length: Dim, start: Dim, step: Dim) -> Tensor:
 
 
 def _progression(start: Scalar, step: Scalar, length: Dim) -> Tensor:
-    """Each term is computed afresh: Range adds up its steps, and so drifts."""
+    """`start + i * step` for each i. Range would add up its steps, and so drift."""
     exact = torch.float64 if call().dtype.is_floating_point else torch.int64
     return g.arange(length).to(exact) * g.constant(step, exact) + g.constant(start, exact)
 

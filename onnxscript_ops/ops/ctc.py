@@ -24,6 +24,7 @@ from onnxscript_ops.graph import (
     where,
 )
 from onnxscript_ops.numerics.elementary import logaddexp
+from onnxscript_ops.numerics.indices import from_zero, within
 from onnxscript_ops.numerics.ordering import cumsum
 from onnxscript_ops.ops.loss import MEAN, reduced
 from onnxscript_ops.registry import WIDE, AsIs, Index, aten, implements
@@ -55,8 +56,11 @@ def _shifted(x: Tensor, by: int, value: float) -> Tensor:
 def _log_likelihoods(
     log_probs: Tensor, targets: Tensor, frames: Tensor, lengths: Tensor, blank: int
 ) -> Tensor:
-    """Alpha is the log-probability of each state, given the frames so far."""
-    states = _states(targets, lengths, blank)
+    """Each sample's log-likelihood.
+
+    Alpha is the log-probability of each state, given the frames so far.
+    """
+    states = from_zero(_states(targets, lengths, blank), log_probs.shape[2])
     may_skip = states != _shifted(states, 2, blank)
 
     def advanced(time: Tensor, alpha: Tensor) -> list[Tensor]:
@@ -82,8 +86,9 @@ def ctc_loss(
     zero_infinity: bool,
 ) -> Tensor:
     batch = log_probs if log_probs.ndim == 3 else unsqueeze(log_probs, 1)
-    lengths = _column(target_lengths)
-    losses = -_log_likelihoods(batch, targets, _column(input_lengths), lengths, blank)
+    frames = within(_column(input_lengths), 0, batch.shape[0] + 1)
+    lengths = within(_column(target_lengths), 0, targets.shape[-1] + 1)
+    losses = -_log_likelihoods(batch, targets, frames, lengths, blank)
     if zero_infinity:
         losses = where(losses == torch.inf, 0, losses)
     if reduction == MEAN:

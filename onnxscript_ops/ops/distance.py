@@ -55,7 +55,7 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int, eps: float) -> Tensor:
 
 
 def _by_coordinate(x: Tensor, y: Tensor, p: float) -> Tensor:
-    """One coordinate at a time, so that nothing larger than the result is held."""
+    """Distances one coordinate at a time, so that nothing larger than the result is held."""
     shape = [*broadcast_shape(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-2]]
     xs, ys = unsqueeze(move_axis(x, -1, 0), -1), unsqueeze(move_axis(y, -1, 0), -2)
 
@@ -82,7 +82,7 @@ def _by_coordinate(x: Tensor, y: Tensor, p: float) -> Tensor:
 
 
 def _by_product(x: Tensor, y: Tensor) -> Tensor:
-    """|x|² + |y|² - 2 x·y cancels half of its digits, and float64 has those to spare."""
+    """Distances by |x|² + |y|² - 2 x·y, in float64, since that cancels half of the digits."""
     dtype, x, y = x.dtype, x.to(torch.float64), y.to(torch.float64).mT
     lengths = reduce_sum(x * x, -1, True) + reduce_sum(y * y, -2, True)
     squared = lengths + (-2 * x) @ y

@@ -1,4 +1,4 @@
-"""Gamma draws, by rejection, and Poisson draws, which follow from them."""
+"""Gamma draws, by rejection, and the draws that follow from them."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import torch
 
 from onnxscript_ops.graph import (
     Tensor,
+    broadcast_shape,
+    expand,
     full,
     full_like,
     isfinite,
@@ -22,7 +24,7 @@ _DOUBLE = torch.float64
 
 
 def _gamma(alpha: Tensor) -> Tensor:
-    """For `alpha` of 1 or more: Marsaglia and Tsang, ACM TOMS 26(3), 2000."""
+    """Gamma draws for `alpha` of 1 or more: Marsaglia and Tsang, ACM TOMS 26(3), 2000."""
     d = alpha - 1 / 3
 
     def attempt(step: Tensor, result: Tensor, pending: Tensor) -> list[Tensor]:
@@ -48,8 +50,20 @@ def standard_gamma(alpha: Tensor) -> Tensor:
     return _at_least(x, torch.finfo(wide(alpha.dtype)).tiny)
 
 
+@implements(aten._sample_dirichlet.default, compute=RESULT)
+def sample_dirichlet(alpha: Tensor) -> Tensor:
+    """Gamma draws over their sum, by logarithms, since those of a small `alpha` underflow."""
+    shape, limits = alpha.to(_DOUBLE), torch.finfo(alpha.dtype)
+    logs = op.Log(_gamma(shape + 1)) - draws.exponential(alpha.shape, _DOUBLE) / shape
+    x, highest = _at_least(op.Softmax(logs, axis=-1), limits.tiny), 1 - limits.eps / 2
+    return where(x > highest, highest, x)
+
+
 def _binomial(trials: Tensor, p: Tensor) -> Tensor:
-    """The median of the trials' uniforms is a beta draw, and settles half of them at each step."""
+    """Binomial draws.
+
+    The median of the trials' uniforms is a beta draw, and settles half of them at each step.
+    """
 
     def halve(step: Tensor, successes: Tensor, n: Tensor, p: Tensor) -> list[Tensor]:
         rank = op.Ceil(n / 2)
@@ -64,6 +78,13 @@ def _binomial(trials: Tensor, p: Tensor) -> Tensor:
 
     start = [full_like(trials, 0), trials, p]
     return loop(None, halve, start, proceed=lambda successes, n, p: reduce_any(n > 0))[0]
+
+
+@implements(aten.binomial.default, compute=RESULT)
+def binomial(count: Tensor, prob: Tensor) -> Tensor:
+    shape = broadcast_shape(count.shape, prob.shape)
+    count, prob = (expand(x.to(_DOUBLE), shape) for x in (count, prob))
+    return _binomial(where(isfinite(count), op.Floor(count), 0), prob)
 
 
 @implements(aten.poisson.default, compute=RESULT)

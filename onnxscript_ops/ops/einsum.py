@@ -12,7 +12,7 @@ from onnxscript_ops.errors import Refusal
 from onnxscript_ops.graph import Dim, Numeric, axis_of, checks, is_static, unsqueeze
 from onnxscript_ops.numerics.contraction import Term, contract, matmul, times
 from onnxscript_ops.registry import NATIVE, RESULT, aten, call, implements
-from onnxscript_ops.torch_adapter.symbols import example
+from onnxscript_ops.torch_compat.symbols import example
 
 _WIDENED_BY_SUMS = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32}
 
@@ -33,7 +33,10 @@ def einsum(equation: str, tensors: Sequence[Numeric], path: Sequence[int] | None
 
 
 def _require_same_dtype(terms: Sequence[Term], kept: Sequence[Hashable]) -> None:
-    """PyTorch gives int64 if it sums over an axis whose size is 1 in every operand but one."""
+    """Refuse a call that PyTorch widens to int64.
+
+    It does so if it sums over an axis whose size is 1 in every operand but one.
+    """
     fakes = call().fake_arguments["tensors"]
     summed: dict[Hashable, list[tuple[Dim, bool]]] = defaultdict(list)
     for term, fake in zip(terms, fakes):
@@ -56,7 +59,7 @@ def _require_same_dtype(terms: Sequence[Term], kept: Sequence[Hashable]) -> None
 
 
 def _labels(subscript: str, span: int) -> list[Hashable]:
-    """The axes of an ellipsis count from the right, so that they line up as in a broadcast."""
+    """An operand's labels. An ellipsis's axes count from the right, as in a broadcast."""
     before, ellipsis, after = subscript.partition(".")
     return [*before, *(range(-span, 0) if ellipsis else ()), *after]
 

@@ -8,7 +8,8 @@ import torch
 
 from onnxscript_ops import graph as g
 from onnxscript_ops.graph import Dim, Numeric, Tensor, op
-from onnxscript_ops.numerics.facts import may_hold_nan
+from onnxscript_ops.numerics.facts import as_range, may_hold_nan
+from onnxscript_ops.numerics.indices import from_zero, provided
 from onnxscript_ops.numerics.norms import vector_norm
 from onnxscript_ops.numerics.ordering import amax
 from onnxscript_ops.numerics.scattering import scatter, scatter_slices
@@ -21,7 +22,9 @@ _SUM, _MEAN, _MAX = range(3)
 @implements(aten.embedding.default, complex=NATIVE)
 def embedding(weight: Numeric, indices: AsIs, padding_idx: Dim) -> Numeric:
     """`padding_idx` matters only to gradients."""
-    return g.take(weight, indices, 0)
+    if g.assumes_finite():  # tools fuse BERT's embeddings only if they read the inputs themselves
+        return g.take(weight, indices, 0)
+    return g.take(weight, from_zero(indices, weight.shape[0]), 0)
 
 
 @implements(aten.embedding_renorm.default)
@@ -50,7 +53,11 @@ def embedding_bag(
     padding_idx: int | None = None,
 ) -> list[Tensor]:
     """Returns the bags, then each index's bag, each bag's size and each maximum's row."""
-    count, indices = offsets.shape[0] - include_last_offset, g.flatten(indices)
+    count = offsets.shape[0] - include_last_offset
+    indices = from_zero(g.flatten(indices), weight.shape[0])
+    length = None if include_last_offset else _common_length(offsets, indices.numel)
+    if length is None:
+        offsets = _checked_offsets(offsets, indices.numel)
     rows = g.take(weight, indices, 0).to(g.wide(weight.dtype))
     if per_sample_weights is not None:
         rows = rows * g.reshape(per_sample_weights, [indices.numel, 1]).to(rows.dtype)
@@ -63,7 +70,6 @@ def embedding_bag(
     sizes = g.narrow(sizes, 0, 0, count)
     if mode == _MAX and may_hold_nan(weight):
         rows = _without_later_nans(rows, bags, count)
-    length = None if include_last_offset else _common_length(offsets, indices.numel)
     if length is None:
         pooled = _pool_ragged(rows, bags, sizes, mode)
     else:
@@ -77,15 +83,30 @@ def embedding_bag(
     return [pooled, *(_fitted(extra, fake, offsets) for extra, fake in extras)]
 
 
+def _checked_offsets(offsets: Tensor, total: Dim) -> Tensor:
+    if 0 in offsets.shape:
+        return offsets
+    if offsets.value is not None and isinstance(total, int):
+        edges = torch.cat([offsets.value, torch.tensor([total])])
+        if edges[0] == 0 and (edges.diff() >= 0).all():
+            return offsets
+    following = g.concat([offsets[1:], g.constant([total])], 0)
+    fails = g.reduce_any(offsets > following) | g.reduce_any(offsets[:1] != 0)
+    return provided(~fails, offsets, "offsets rise from 0 to at most the number of indices")
+
+
 def _padding_row(padding_idx: int | None, rows: Dim) -> Dim | None:
-    """The public operator counts a negative index from the end; to the others it means none."""
+    """The padding row, or None.
+
+    The public operator counts a negative index from the end; to the others it means none.
+    """
     if padding_idx is None or padding_idx >= 0:
         return padding_idx
     return rows + padding_idx if call().op is aten.embedding_bag.padding_idx else None
 
 
 def _without_later_nans(rows: Tensor, bags: Tensor, count: Dim) -> Tensor:
-    """PyTorch keeps a bag's first row until it meets a greater value, which NaN never is."""
+    """The rows with NaN as -inf, except in a bag's first: PyTorch's maximum skips a later NaN."""
     total = bags.numel
     firsts = scatter(g.full([count + 1], total, torch.int64), bags, g.arange(total), 0, "min")
     later = g.unsqueeze(g.take(firsts, bags, 0) != g.arange(total), 1)
@@ -100,10 +121,8 @@ def _common_length(offsets: Tensor, total: Dim) -> Dim | None:
     if offsets.value is not None and isinstance(total, int) and isinstance(count, int):
         even = total % count == 0 and offsets.value.equal(torch.arange(count) * (total // count))
         return total // count if even and total else None
-    while cast := offsets.made_by("Cast"):
-        offsets = cast[0]
-    if operands := offsets.made_by("Range"):
-        start, stop, step = map(g.item, operands)
+    if bounds := as_range(offsets):
+        start, stop, step = bounds
         if start == 0 and stop == total == step * count:
             return step
     return None
@@ -138,7 +157,7 @@ def _first_maxima(rows: Tensor, pooled: Tensor, bags: Tensor, indices: Tensor) -
 
 
 def _fitted(extra: Tensor, fake: Any, offsets: Tensor) -> Tensor:
-    """By device and mode, PyTorch leaves these results empty, or gives one entry per offset."""
+    """A further result in PyTorch's shape: by device and mode, empty or one entry per offset."""
     length, per_offset = str(fake.shape[0]), str(call().fake_arguments["offsets"].shape[0])
     if length == "0":
         return g.full([0, *extra.shape[1:]][: fake.ndim], 0, torch.int64)

@@ -21,6 +21,7 @@ from onnxscript_ops.graph import (
     take,
 )
 from onnxscript_ops.numerics.contraction import matmul
+from onnxscript_ops.numerics.facts import before_transposing
 from onnxscript_ops.registry import RESULT, Index, aten, implements, when_defined
 
 _MOST_UNROLLED = 128
@@ -43,8 +44,11 @@ def grouped_mm(
 
 
 def _is_worth_unrolling(weights: Tensor) -> bool:
-    """Not for float16, where a runtime without the kernel would cast idle experts in every run."""
-    stored = (weights.made_by("Transpose") or [weights])[0].weight
+    """Whether each expert gets its own MatMul.
+
+    Not in float16, where a runtime without the kernel would cast idle experts in every run.
+    """
+    stored = before_transposing(weights)[0].weight
     return (
         stored is not None and stored.dtype != torch.float16 and 0 < len(stored) <= _MOST_UNROLLED
     )
@@ -62,7 +66,7 @@ def _by_rows_unrolled(x: Tensor, weights: Tensor, starts: Tensor, ends: Tensor) 
 
 
 def _by_rows(x: Tensor, weights: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
-    """Only the experts that were given a row are read."""
+    """A Loop over the experts that were given a row, so that only those are read."""
     busy = op.NonZero(ends > starts, shape=[1, None])[0]
     count, width = x.shape[0], weights.shape[-1]
 
@@ -76,8 +80,8 @@ def _by_rows(x: Tensor, weights: Tensor, starts: Tensor, ends: Tensor) -> Tensor
 
 
 def _matrix_of(weights: Tensor, expert: Tensor) -> Tensor:
-    """Transposed after it is picked, if at all: the MatMul then absorbs the Transpose."""
-    if weights.made_by("Transpose") and list(weights.attribute("perm")) == [0, 2, 1]:
+    """One expert's matrix, picked before any Transpose, which the MatMul then absorbs."""
+    if before_transposing(weights)[1] == [0, 2, 1]:
         return take(weights.mT, expert, 0).mT
     return take(weights, expert, 0)
 

@@ -43,7 +43,7 @@ def scaled(x: Numeric, count: Dim, scaling: int) -> Numeric:
 
 
 def as_wide_as_result(x: Numeric) -> Numeric:
-    """Real or complex as it was, and as wide as the result."""
+    """`x`, real or complex as it was, at the width of the call's result."""
     dtype = call().dtype.to_real()
     return convert(x, dtype.to_complex() if isinstance(x, Complex) else dtype)
 

@@ -22,6 +22,7 @@ from onnxscript_ops.graph import (
     op,
     pad,
     product,
+    reduce_all,
     reduce_max,
     reduce_min,
     reduce_sum,
@@ -31,6 +32,7 @@ from onnxscript_ops.graph import (
     where,
 )
 from onnxscript_ops.numerics import ordering
+from onnxscript_ops.numerics.indices import from_zero, provided, within
 from onnxscript_ops.numerics.scattering import scatter
 from onnxscript_ops.ops.searching import searchsorted
 from onnxscript_ops.registry import RESULT, WIDE, AsIs, Index, aten, implements
@@ -43,7 +45,7 @@ def _tally(bins: Tensor, weights: Tensor | None, length: Dim) -> Tensor:
 
 
 def _tally_inside(bins: Tensor, inside: Tensor, weights: Tensor | None, length: Dim) -> Tensor:
-    """What is not inside goes to one more bin, which is dropped."""
+    """`_tally` of the elements that are inside. The others go to one more bin, which is dropped."""
     return narrow(_tally(where(inside, bins, length), weights, length + 1), 0, 0, length)
 
 
@@ -51,7 +53,8 @@ def _tally_inside(bins: Tensor, inside: Tensor, weights: Tensor | None, length: 
 def bincount(x: Index, weights: AsIs, minlength: Dim) -> Tensor:
     x = x.to(torch.int64)
     highest = item(reduce_max(pad(x, {0: (0, 1)}, -1)))
-    totals = _tally(x, weights, size_max(highest + 1, minlength))
+    length = size_max(highest + 1, minlength)
+    totals = _tally(from_zero(x, length), weights, length)
     single = weights is not None and weights.dtype == torch.float32
     return totals.to(torch.float32) if single else totals
 
@@ -84,7 +87,10 @@ def histc(x: Tensor, bins: int, min: Scalar, max: Scalar) -> Tensor:
 
 
 def _even_edges(x: Tensor, count: int, given: Sequence[float] | None) -> Tensor:
-    """Each half is counted from its own end, so that both outer edges are exact."""
+    """Evenly spaced edges.
+
+    Each half is counted from its own end, so that both outer edges are exact.
+    """
     low, high = (edge.to(x.dtype) for edge in _outer_edges(x, given, 0.5))
     step, index = (high - low) / count, arange(count + 1)
     rising = low + step * index.to(x.dtype)
@@ -94,7 +100,7 @@ def _even_edges(x: Tensor, count: int, given: Sequence[float] | None) -> Tensor:
 def _histogram(
     coordinates: Sequence[Tensor], edges: Sequence[Tensor], weight: Tensor | None, density: bool
 ) -> Tensor:
-    """Bins hold their left edge, and the last one its right edge too."""
+    """The counts or densities. Bins hold their left edge, and the last one its right edge too."""
     shape = [along.shape[0] - 1 for along in edges]
     cell, inside = constant(0), constant(True)
     for x, along, count in zip(coordinates, edges, shape, strict=True):
@@ -147,6 +153,7 @@ def histogramdd_counts(
     density: bool,
     range: list[float] | None = None,
 ) -> Tensor:
+    points = reshape(points, [*points.shape[:-1], len(bins)])
     if not isinstance(bins[0], Tensor):
         bins = histogramdd_bin_edges(points, bins, range, weight, density)
     return _histogram(_coordinates(points), bins, weight, density)
@@ -164,6 +171,12 @@ _SEGMENT_REDUCTIONS = {
 }
 
 
+def _checked_lengths(lengths: Tensor, total: Dim) -> Tensor:
+    lengths = within(lengths.to(torch.int64), 0)
+    is_whole = reduce_all(reduce_sum(lengths, -1) == total)
+    return provided(is_whole, lengths, "the lengths of the segments add up to the axis")
+
+
 @implements(aten.segment_reduce.default, compute=WIDE)
 def segment_reduce(
     data: Tensor,
@@ -176,7 +189,8 @@ def segment_reduce(
 ) -> Tensor:
     if offsets is None:
         assert lengths is not None
-        offsets = pad(ordering.cumsum(lengths.to(torch.int64), -1), {-1: (1, 0)})
+        lengths = lengths.to(torch.int64) if unsafe else _checked_lengths(lengths, data.shape[axis])
+        offsets = pad(ordering.cumsum(lengths, -1), {-1: (1, 0)})
     axis, count = axis % data.ndim, offsets.shape[-1] - 1
     trailing = [1] * (data.ndim - axis - 1)
     # Slot 0 takes what lies before the first segment, and the last slot what lies after the last.

@@ -8,14 +8,15 @@ import torch
 
 from onnxscript_ops import graph as g
 from onnxscript_ops.graph import Dim, Numeric, Tensor, checks, op, product, replaced
+from onnxscript_ops.graph.size import at_most
+from onnxscript_ops.numerics.facts import counts_from_zero, unexpanded
 from onnxscript_ops.numerics.gathering import (
-    counts_from_zero,
     gather_slices,
     linear_index,
     row_index,
     true_positions,
-    unexpanded,
 )
+from onnxscript_ops.numerics.indices import from_zero, provided
 from onnxscript_ops.numerics.scattering import scatter_slices
 from onnxscript_ops.registry import (
     NATIVE,
@@ -76,7 +77,7 @@ def index(x: Numeric, indices: list[Index | None]) -> Numeric:
 
 def _corner(x: Numeric, indices: list[Tensor | None]) -> Numeric | None:
     """`x[arange(m)[:, None], arange(n)]` is `x[:m, :n]`. It is how transformers reads its masks."""
-    ranges = [index for index in indices if index is not None and _is_range(index)]
+    ranges = [index for index in indices if index is not None and counts_from_zero(index)]
     if len(ranges) < len(indices):
         return None
     spread = [[back for back, n in enumerate(index.shape[::-1]) if n != 1] for index in ranges]
@@ -84,14 +85,20 @@ def _corner(x: Numeric, indices: list[Tensor | None]) -> Numeric | None:
         return None
     shape = g.broadcast_shape(*(index.shape for index in ranges))
     for axis, index in enumerate(ranges):
-        x = g.narrow(x, axis, 0, index.numel)
+        x = _leading(x, axis, index)
     return g.reshape(x, [*shape, *x.shape[len(ranges) :]])
 
 
-def _is_range(index: Tensor) -> bool:
-    while source := index.made_by("Reshape") or index.made_by("Unsqueeze"):
-        index = source[0]
-    return counts_from_zero(index)
+def _leading(x: Numeric, axis: int, index: Tensor) -> Numeric:
+    """The slices that a range picks. Slice alone would end quietly at the end of the axis."""
+    count, size = index.numel, x.shape[axis]
+    if at_most(count, size):
+        return g.narrow(x, axis, 0, count)
+    if not isinstance(x, Tensor) or not x.is_float:  # a mask is too small to be worth a check
+        return gather_slices(x, g.flatten(index), axis)
+    text = f"{checks.formula(count)} <= {checks.formula(size)}"
+    stop = provided(g.constant(count) <= size, g.constant([count]), text)
+    return op.Slice(x, [0], stop, [axis], shape=replaced(x.shape, axis, count))
 
 
 @implements(
@@ -122,7 +129,9 @@ def index_put(
 
 @implements(aten.index_select.default, complex=NATIVE)
 def index_select(x: Numeric, dim: int, index: AsIs) -> Numeric:
-    return gather_slices(x, g.flatten(index), dim) if x.ndim else x
+    if x.ndim == 0:
+        return g.reshape(index_select(g.flatten(x), 0, index), [])
+    return gather_slices(x, from_zero(g.flatten(index), x.shape[dim]), dim)
 
 
 @implements(aten.take.default, complex=NATIVE)
@@ -132,6 +141,10 @@ def take(x: Numeric, index: Index) -> Numeric:
 
 @implements(aten.gather.default, complex=PARTWISE)
 def gather(x: Tensor, dim: int, index: Index) -> Tensor:
+    return _gather(x, dim, from_zero(index, x.shape[dim] if x.ndim else 1))
+
+
+def _gather(x: Tensor, dim: int, index: Tensor) -> Tensor:
     if has_other_rank := max(index.ndim, 1) != max(x.ndim, 1):
         checks.require_equal(index.numel, 0)  # PyTorch takes no other such index
     if has_other_rank or 0 in index.shape:
@@ -149,13 +162,13 @@ def gather(x: Tensor, dim: int, index: Index) -> Tensor:
 @implements(aten.take_along_dim.default, complex=PARTWISE)
 def take_along_dim(x: Tensor, indices: Index, dim: int | None) -> Tensor:
     if dim is None:
-        return take(x, g.flatten(indices))
+        return take(x, from_zero(g.flatten(indices), x.numel))
     if x.ndim == 0:
         return x
     shape = g.broadcast_shape(replaced(x.shape, dim, 1), replaced(indices.shape, dim, 1))
     indices = indices % g.size_max(x.shape[dim], 1)  # unlike gather, it wraps any index
     x, indices = (g.expand(t, replaced(shape, dim, t.shape[dim])) for t in (x, indices))
-    return gather(x, dim, indices)
+    return _gather(x, dim, indices)
 
 
 @implements(aten.masked_fill.Scalar, aten.masked_fill.Tensor, compute=RESULT, complex=NATIVE)

@@ -1,4 +1,4 @@
-"""Between a jagged tensor's rows, which offsets divide, and its padded form."""
+"""Conversions between a jagged tensor's rows, which offsets divide, and its padded form."""
 
 from __future__ import annotations
 

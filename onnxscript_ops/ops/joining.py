@@ -7,6 +7,7 @@ import torch
 from onnxscript_ops import graph as g
 from onnxscript_ops.graph import Dim, Numeric, Tensor, ceil_div, op, replaced
 from onnxscript_ops.numerics.gathering import LONG_RUN, gather_slices, is_below
+from onnxscript_ops.numerics.indices import provided, within
 from onnxscript_ops.numerics.scattering import scatter
 from onnxscript_ops.registry import NATIVE, PARTWISE, RESULT, Index, aten, implements
 
@@ -111,6 +112,10 @@ def run_numbers(ends: Tensor, total: Dim) -> Tensor:
 
 @implements(aten.repeat_interleave.Tensor, compute=RESULT)
 def repeated_positions(repeats: Index, output_size: Dim | None) -> Tensor:
+    repeats = within(repeats, 0)
+    if output_size is not None:
+        fits = g.reduce_sum(repeats) == output_size
+        repeats = provided(fits, repeats, "the repeats add up to output_size")
     total = g.item(g.reduce_sum(repeats)) if output_size is None else output_size
     return run_numbers(op.CumSum(repeats, 0), total)
 

@@ -22,6 +22,7 @@ from onnxscript_ops.graph import (
     where,
 )
 from onnxscript_ops.numerics.elementary import log1p, maximum, minimum
+from onnxscript_ops.numerics.indices import from_zero, within
 from onnxscript_ops.numerics.ordering import cumsum
 from onnxscript_ops.registry import WIDE, AsIs, Index, aten, call, implements
 
@@ -101,7 +102,7 @@ def _labelled_losses(
     axis = _class_axis(log_probs)
     target = (target if axis else reshape(target, [])).to(torch.int64)
     counts = target != ignore_index
-    label = where(counts, target, 0)
+    label = from_zero(where(counts, target, 0), log_probs.shape[axis])
     losses = -squeeze(take_along(log_probs, unsqueeze(label, axis), axis), axis)
     if weight is None:
         total = reduce_sum(counts.to(torch.int64)).to(losses.dtype)
@@ -169,7 +170,7 @@ def multi_margin_loss(
 ) -> Tensor:
     scores = _as_batch(x)
     samples, classes = scores.shape
-    label = reshape(target, [samples, 1])
+    label = from_zero(reshape(target, [samples, 1]), classes)
     shortfall = margin - take_along(scores, label, 1) + scores
     terms = shortfall if p == 1 else shortfall * shortfall
     if weight is not None:
@@ -186,7 +187,8 @@ def multilabel_margin_loss_forward(
 ) -> tuple[Tensor, Tensor]:
     """A row of `target` lists classes, up to its first negative entry."""
     scores = _as_batch(x)
-    labels, classes = reshape(target, scores.shape), scores.shape[1]
+    classes = scores.shape[1]
+    labels = within(reshape(target, scores.shape), -1, classes)
     listed = cumsum((labels < 0).to(torch.int64), 1) == 0
     is_target = reduce_any(unsqueeze(where(listed, labels, -1), 2) == arange(classes), 1)
     right = take_along(scores, where(listed, labels, 0), 1)

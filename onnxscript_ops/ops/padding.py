@@ -51,7 +51,7 @@ def replication_pad(x: Numeric, padding: list[Dim]) -> Numeric:
 
 @implements(aten._pad_circular.default, complex=NATIVE)
 def circular_pad(x: Numeric, pad: list[Dim]) -> Numeric:
-    """Unlike the other two, it repeats only what cropping has left."""
+    """Circular padding, which unlike the other modes repeats only what cropping has left."""
     left = _cropped(x, pad)
     for axis, ends in enumerate(zip(pad[::2], pad[1::2]), 1):
         if 0 in ends or left.shape[-axis] == x.shape[-axis]:

@@ -176,7 +176,7 @@ def cross(a: Numeric, b: Numeric, dim: int | None) -> Numeric:
 
 
 def _cross_on_first(a: Numeric, b: Numeric, axes: Sequence[int]) -> Numeric:
-    """Along the first of `axes` that has size 3 when the graph runs."""
+    """The cross product along the first of `axes` that has size 3 when the graph runs."""
     size = a.shape[axes[0]]
     fits = len(axes) == 1 or size == 3 or convert(size, torch.int64) == 3
     return cond(fits, lambda: cross(a, b, axes[0]), lambda: _cross_on_first(a, b, axes[1:]))

@@ -30,8 +30,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 #: The types that QuantizeLinear gives, narrowest first, and the opset from which it does.
 _STORAGE = {torch.uint8: 13, torch.int8: 13, torch.uint16: 21, torch.int16: 21}
-#: Runtimes fuse no longer a chain between a pair than MatMul, Reshape, Add and an activation.
-_LONGEST_FUSION = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +59,7 @@ class Grid:
         return scale, zero
 
     def fits(self, dtype: torch.dtype) -> bool:
-        """Whether ONNX's operators can hold it in `dtype`."""
+        """Whether ONNX's operators can hold this grid in `dtype`."""
         if _STORAGE.get(dtype, math.inf) > opset() or self.zero.is_float:
             return False
         known = self.zero.contents
@@ -106,29 +104,23 @@ def _quantize(
 
 
 def _quantize_linear(x: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
-    whole = isinstance(grid.low, int) and (grid.low, grid.high) == extremes(dtype)
-    if not follows_dequantization(x) and not _divides_exactly(grid.scale):
-        # QuantizeLinear divides, which can fall on the other side of a tie. Here no fusion is lost
-        # by rounding first.
-        x = grid.values(grid.clamped(grid.levels(x)).to(x.dtype))
-    elif not whole:
+    if _divides_exactly(grid.scale):
+        return quantize_by_division(x, grid, dtype)
+    # QuantizeLinear divides, which can fall on the other side of a tie. So round first.
+    x = grid.values(grid.clamped(grid.levels(x)).to(x.dtype))
+    return op.QuantizeLinear(x, *grid.operands(dtype), axis=grid.axis, shape=x.shape)
+
+
+def quantize_by_division(x: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
+    if not (isinstance(grid.low, int) and (grid.low, grid.high) == extremes(dtype)):
         scale, zero = grid.against(x, x.dtype)
         low, high = ((constant(n, x.dtype) - zero) * scale for n in (grid.low, grid.high))
         x = op.Clip(x, low, high) if grid.axis is None else op.Min(op.Max(x, low), high)
     return op.QuantizeLinear(x, *grid.operands(dtype), axis=grid.axis, shape=x.shape)
 
 
-def follows_dequantization(x: Tensor) -> bool:
-    nodes = [x.ir.producer()]
-    for _ in range(_LONGEST_FUSION):
-        nodes = [v.producer() for node in nodes if node for v in node.inputs if v is not None]
-        if any(node and node.op_type == "DequantizeLinear" for node in nodes):
-            return True
-    return False
-
-
 def _divides_exactly(scale: Tensor) -> bool:
-    """Whether it is known to hold powers of two."""
+    """Whether the scale is known to hold powers of two."""
     return scale.value is not None and bool((torch.frexp(scale.value).mantissa == 0.5).all())
 
 
@@ -142,7 +134,7 @@ def _dequantized(q: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
 
 
 def _fake_quantized(x: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
-    """Also gives the mask of the elements that were not clamped."""
+    """`x` rounded to the grid, and the mask of the elements that were not clamped."""
     x = x.to(wide(x.dtype))
     grid = dataclasses.replace(grid, scale=grid.scale.to(torch.float32))
     storage = next(filter(grid.fits, _STORAGE), None)
@@ -282,7 +274,7 @@ def quantize_rows(
     *,
     group_size: int | None = None,
 ) -> Tensor:
-    """These add the zero point before they round, which QuantizeLinear does not."""
+    """Quantization by rows, which unlike QuantizeLinear adds the zero point before it rounds."""
     rows, scale, zero = _in_rows(x, scales, zero_points, _group_length(x, group_size))
     return reshape(
         op.Clip(op.Round(rows * op.Reciprocal(scale) + zero), quant_min, quant_max), x.shape

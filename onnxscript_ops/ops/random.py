@@ -193,7 +193,7 @@ def multinomial(weights: Tensor, num_samples: Dim, replacement: bool) -> Tensor:
 
 
 def _first_above(totals: Tensor, levels: Tensor) -> Tensor:
-    """By bisection along the last axis, whose last total is above every level."""
+    """The first place whose total is above each level, by bisection along the last axis."""
 
     def halve(step: Tensor, low: Tensor, high: Tensor) -> list[Tensor]:
         middle = (low + high) / 2

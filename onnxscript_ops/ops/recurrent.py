@@ -29,6 +29,7 @@ from onnxscript_ops.graph import (
     wide,
 )
 from onnxscript_ops.numerics.contraction import project
+from onnxscript_ops.numerics.facts import is_zero
 from onnxscript_ops.numerics.moments import affine
 from onnxscript_ops.ops.dropout import dropout as drop
 from onnxscript_ops.registry import RESULT, WIDE, AsIs, aten, implements, when_defined
@@ -88,12 +89,6 @@ _GRU = _Kind("GRU", (1, 0, 2), _gru_step, lambda _: {"linear_before_reset": 1})
 _ELMAN_TANH, _ELMAN_RELU = _elman("Tanh"), _elman("Relu")
 
 
-def _is_zero(x: Tensor) -> bool:
-    while source := x.made_by("Expand") or x.made_by("Slice"):
-        x = source[0]
-    return x.value is not None and not x.value.any()
-
-
 def _layer_as_node(
     kind: _Kind, x: Tensor, lengths: Tensor | None, state: State, directions: list[_Weights]
 ) -> tuple[Tensor, State]:
@@ -115,7 +110,7 @@ def _layer_as_node(
         reordered(biases, [2 * gates * width]) if biases else None,
         None if lengths is None else lengths.to(torch.int32),
         # OpenCV needs the state spelled out to learn a dynamic batch.
-        *(None if _is_zero(part) and is_static(x.shape[1]) else part for part in state),
+        *(None if is_zero(part) and is_static(x.shape[1]) else part for part in state),
         hidden_size=width,
         direction="bidirectional" if count == 2 else "forward",
         **kind.attributes(count),
@@ -172,7 +167,7 @@ def _layer(
 
 @functools.cache
 def _unusual_layer(kind: _Kind) -> Callable[..., list[Tensor]]:
-    """One that a runtime may have no sound kernel for, so that it takes a Loop."""
+    """The composite for a layer that may have no sound kernel, and then takes a Loop."""
     states, fields = 1 + (kind is _LSTM), len(_Weights._fields)
 
     def kinds(x: Tensor, lengths: Any, *rest: Tensor) -> Any:

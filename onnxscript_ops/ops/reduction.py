@@ -63,7 +63,7 @@ def sum_to_size(x: Tensor, size: list[Dim]) -> Tensor:
     leading = x.ndim - len(size)
     axes = [*range(leading), *(leading + axis for axis, n in enumerate(size) if n == 1)]
     if not leading and call().fake_arguments["self"].dtype != call().fake_result.dtype and axes:
-        checks.require_unequal(count_over(x, axes), 1)  # or PyTorch would keep the narrow dtype
+        checks.require_unequal(count_over(x, axes), 1)  # at 1, PyTorch keeps the narrow dtype
     return reshape(sum_(x, axes, True), size) if axes else x
 
 

@@ -68,7 +68,7 @@ def _nearest(x: Tensor, axes: list[Axis], *, offset: float) -> Tensor:
 
 
 def _sources(axis: Axis, axes: list[Axis], offset: float, dtype: torch.dtype) -> Tensor:
-    """PyTorch has two kernels on the CPU, which now and then pick different elements."""
+    """Each result's nearest source, by whichever of PyTorch's two CPU kernels would run."""
     dtype, step = torch.promote_types(dtype, torch.float32), axis.step(torch.float32)
     general = resampling.nearest(axis, offset, axis.step(dtype))
     if axis.factor and not offset:  # the second one overlooks a factor that keeps or doubles a size
@@ -80,7 +80,7 @@ def _sources(axis: Axis, axes: list[Axis], offset: float, dtype: torch.dtype) ->
 
 
 def _takes_second_kernel(axes: list[Axis]) -> Tensor | bool:
-    """It serves small images, and those that are stored with four or more channels last."""
+    """Whether PyTorch takes its second kernel: for small images, or four or more channels last."""
     fake = next(iter(call().fake_arguments.values()))
     channels, stride = fake.shape[1], fake.stride(1)
     if len(axes) > 1 and is_static(stride) and stride == 1:
@@ -99,7 +99,7 @@ def _repeats(axis: Axis, factor: int | None, offset: float) -> bool:
 
 
 def _cheapest_first(axes: list[Axis]) -> list[tuple[int, Axis]]:
-    """The last axis is the slow one to gather along, so it goes when the tensor is smallest."""
+    """The axes in order, with the last, which is slow to gather, where the tensor is smallest."""
     first, numbered = axes[0], list(enumerate(axes, 2))
     if is_static(first.length, first.count):
         return numbered if first.count < first.length else numbered[::-1]
@@ -122,7 +122,7 @@ def _antialiased(x: Tensor, axes: list[Axis], *, kind: Filter) -> Tensor:
 
 
 def _bytes(x: Tensor, axes: list[Axis], kind: Filter, *, antialias: bool) -> Tensor:
-    """The width is resized and rounded to bytes first, then the height."""
+    """Resize uint8 as PyTorch does: the width first, rounded to bytes, and then the height."""
     for number, axis in reversed(list(enumerate(axes, 2))):
         if axis.length == axis.count:
             continue
@@ -138,7 +138,7 @@ def _bytes(x: Tensor, axes: list[Axis], kind: Filter, *, antialias: bool) -> Ten
 
 
 def _register(method: Callable[..., Tensor], *packets: Any, **settings: Any) -> None:
-    """Each operator takes its factors one by one, or in its `vec` form as a list."""
+    """Register operators that take their factors one by one, or in the `vec` form as a list."""
 
     def resize(
         x: Tensor,

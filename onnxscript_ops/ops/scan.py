@@ -38,7 +38,7 @@ from onnxscript_ops.registry import NATIVE, ONLY, RESULT, WIDE, aten, implements
 
 
 def accumulating(x: Numeric) -> Numeric:
-    """In the dtype of PyTorch's running products and variances: one step wider than a float."""
+    """`x` in the dtype of PyTorch's running products and variances: one step wider."""
     wider = {torch.float32: torch.float64, torch.complex64: torch.complex128}
     return x.to(wider.get(x.dtype, wide(x.dtype)))
 
@@ -69,7 +69,7 @@ def cumprod(x: Numeric, dim: int) -> Numeric:
 
 
 def _running_extreme(x: Tensor, dim: int, pick: Callable[[Tensor, Tensor], Tensor]) -> list[Tensor]:
-    """The position is that of the latest of equal extremes, or of the latest NaN."""
+    """The running extremes and their positions: the latest of equal ones, or the latest NaN."""
     if x.ndim == 0:
         return [x, full([], 0, torch.int64)]
     x = x.to(wide(x.dtype))

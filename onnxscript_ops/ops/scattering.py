@@ -6,8 +6,9 @@ import torch
 
 from onnxscript_ops import graph as g
 from onnxscript_ops.graph import Numeric, Tensor, op
-from onnxscript_ops.numerics.gathering import unexpanded
-from onnxscript_ops.numerics.scattering import scatter, spread_over_slices
+from onnxscript_ops.numerics.facts import unexpanded
+from onnxscript_ops.numerics.indices import from_zero
+from onnxscript_ops.numerics.scattering import scatter, scatter_slices, spread_over_slices
 from onnxscript_ops.registry import NATIVE, RESULT, WIDE, Index, aten, implements
 
 _REDUCTIONS = {
@@ -75,7 +76,8 @@ def scatter_reduce(
 ) -> Numeric:
     if 0 in index.shape:
         return x
-    target, index = _with_an_axis(x), _with_an_axis(index)
+    target = _with_an_axis(x)
+    index = from_zero(_with_an_axis(index), target.shape[dim])
     for axis in range(updates.ndim):  # the source may be larger than the index
         updates = g.narrow(updates, axis, 0, index.shape[axis])
     return g.reshape(_reduce_into(target, index, updates, dim, reduce, include_self), x.shape)
@@ -86,13 +88,7 @@ def scatter_add(x: Numeric, dim: int, index: Index, src: Numeric) -> Numeric:
     return scatter_reduce(x, dim, index, src, "add")
 
 
-@implements(
-    aten.index_copy.default,
-    aten.index_fill.int_Scalar,
-    aten.index_fill.int_Tensor,
-    compute=RESULT,
-    complex=NATIVE,
-)
+@implements(aten.index_copy.default, compute=RESULT, complex=NATIVE)
 @implements(aten.index_reduce.default, compute=WIDE, complex=NATIVE)
 def index_reduce(
     x: Numeric,
@@ -103,8 +99,14 @@ def index_reduce(
     include_self: bool = True,
 ) -> Numeric:
     target = _with_an_axis(x)
-    index = spread_over_slices(index, target, dim)
+    index = spread_over_slices(from_zero(index, target.shape[dim]), target, dim)
     return g.reshape(_reduce_into(target, index, updates, dim, reduce, include_self), x.shape)
+
+
+@implements(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor, compute=RESULT, complex=NATIVE)
+def index_fill(x: Numeric, dim: int, index: Index, value: Numeric) -> Numeric:
+    """Unlike the other index_* operators, this counts a negative index from the end."""
+    return g.reshape(scatter_slices(_with_an_axis(x), index, value, dim), x.shape)
 
 
 @implements(aten.index_add.default, compute=WIDE, complex=NATIVE)

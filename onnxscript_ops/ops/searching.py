@@ -22,6 +22,7 @@ from onnxscript_ops.graph import (
     where,
 )
 from onnxscript_ops.numerics import ordering
+from onnxscript_ops.numerics.indices import from_zero
 from onnxscript_ops.registry import COMMON, Index, aten, implements
 
 #: A set up to this size is compared with every element, and a larger one is sorted and searched.
@@ -53,7 +54,7 @@ def bisect(sequence: Tensor, values: Tensor, precedes: Callable[[Tensor], Tensor
 def _descend(
     sequence: Tensor, values: Tensor, precedes: Callable[[Tensor], Tensor], length: int
 ) -> Tensor:
-    """Every course of the search is worked out now, so that the graph only numbers its own."""
+    """A bisection whose every course is worked out now, so that the graph only numbers its own."""
     spans, course = [(0, length)], full(values.shape, 0, torch.int64)
     for _ in range(length.bit_length()):
         middles = [(low + high) // 2 for low, high in spans]
@@ -83,6 +84,7 @@ def searchsorted(
     sorter: Index | None = None,
 ) -> Tensor:
     if sorter is not None:
+        sorter = from_zero(sorter, sorted_sequence.shape[-1])
         sorted_sequence = take_along(sorted_sequence, sorter, -1)
     # The negations send NaN to the end.
     if right or side == "right":

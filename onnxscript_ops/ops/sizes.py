@@ -75,7 +75,7 @@ def _comparison(function: Any) -> None:
 
 
 def _possible_signs(a: Dim, b: Dim) -> list[int]:
-    """Of `a - b`."""
+    """The signs that `a - b` may have."""
     low = 1 if at_most(b + 1, a) else 0 if at_most(b, a) else -1
     high = -1 if at_most(a + 1, b) else 0 if at_most(a, b) else 1
     return list(range(low, high + 1))
@@ -180,6 +180,6 @@ implements(torch._sym_log2)(lambda x: _log2(_number(x, torch.float64)))  # type:
 
 
 def _log2(x: Tensor) -> Tensor:
-    """Exact at powers of two, where a size is often rounded next."""
+    """log2, exact at powers of two, since a size's is often rounded next."""
     estimate = op.Log(x) / math.log(2)
     return where(2.0 ** op.Round(estimate) == x, op.Round(estimate), estimate)

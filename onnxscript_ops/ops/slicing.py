@@ -8,21 +8,28 @@ import torch
 
 from onnxscript_ops import graph as g
 from onnxscript_ops.graph import Dim, Numeric, Tensor, op, replaced, size_max, size_min
+from onnxscript_ops.graph.size import is_from_data
 from onnxscript_ops.graph.slicing import from_start
-from onnxscript_ops.numerics.gathering import FEW, is_below
+from onnxscript_ops.numerics.indices import provided
 from onnxscript_ops.numerics.scattering import scatter_slices
 from onnxscript_ops.numerics.windows import frames
+from onnxscript_ops.numerics.writing import Window, read, written
 from onnxscript_ops.registry import NATIVE, PARTWISE, RESULT, Index, aten, call, implements
 
 
 @implements(aten.slice.Tensor, complex=NATIVE)
 def slice_(x: Numeric, dim: int, start: Dim | None, end: Dim | None, step: Dim) -> Numeric:
-    return g.sliced(x, dim, start, end, step)
+    return read(x, Window(dim % x.ndim, 0 if start is None else start, end, step))
 
 
 @implements(aten.narrow.default, aten.narrow_copy.default, complex=NATIVE)
 def narrow(x: Numeric, dim: int, start: Dim, length: Dim) -> Numeric:
-    return g.narrow(x, dim, from_start(start, x.shape[dim]), length)
+    size = x.shape[dim]
+    start = from_start(start, size)
+    if is_from_data(start) or is_from_data(length):  # Slice would clamp them
+        fits = (g.constant(g.size_min(start, length)) >= 0) & (g.constant(start + length) <= size)
+        start = g.item(provided(fits, g.constant(start), "narrow stays inside its axis"))
+    return g.narrow(x, dim, start, length)
 
 
 @implements(aten.narrow.Tensor, complex=NATIVE)
@@ -32,31 +39,20 @@ def narrow_at_tensor(x: Numeric, dim: int, start: Index, length: Dim) -> Numeric
 
 @implements(aten.select.int, complex=NATIVE)
 def select(x: Numeric, dim: int, index: Dim) -> Numeric:
-    size, outer = x.shape[dim], g.product(replaced(x.shape, dim))
-    is_last = dim % x.ndim == x.ndim - 1 and x.ndim > 1
-    if is_last and g.is_static(size, index) and size != 1 and not is_below(outer, FEW):
-        # One strided Slice is several times faster than a Gather of single elements.
-        return g.reshape(g.narrow(g.flatten(x), 0, index % size, outer, size), x.shape[:-1])
-    return g.take(x, index, dim)
+    return read(x, Window.row(dim % x.ndim, index))
 
 
 @implements(aten.slice_scatter.default, compute=RESULT, complex=NATIVE)
 def slice_scatter(
     x: Numeric, src: Numeric, dim: int, start: Dim | None, end: Dim | None, step: Dim
 ) -> Numeric:
-    size = x.shape[dim]
-    src = g.expand(src, g.sliced(x, dim, start, end, step).shape)
-    if step != 1:
-        return scatter_slices(x, g.sliced(g.arange(size), 0, start, end, step), src, dim)
-    head = g.sliced(x, dim, 0, 0 if start is None else start)
-    stop = head.shape[dim] + src.shape[dim]
-    return g.concat([head, src, g.narrow(x, dim, stop, size - stop)], dim)
+    return written(x, src, Window(dim % x.ndim, 0 if start is None else start, end, step))
 
 
 @implements(aten.select_scatter.default, compute=RESULT, complex=NATIVE)
 def select_scatter(x: Numeric, src: Numeric, dim: int, index: Dim) -> Numeric:
     slab = g.unsqueeze(g.expand(src, replaced(x.shape, dim)), dim % x.ndim)
-    return scatter_slices(x, g.constant([index]), slab, dim)
+    return written(x, slab, Window.row(dim % x.ndim, index))
 
 
 @implements(
@@ -151,8 +147,8 @@ def diagonal_scatter(x: Numeric, src: Numeric, offset: int, dim1: int, dim2: int
     order = _matrices_last(x.ndim, dim1, dim2)
     matrices = g.permute(x, order)
     start, length, step = _diagonal_run(x.shape[dim1], x.shape[dim2], offset)
-    written = scatter_slices(g.flatten(matrices, -2), g.arange(length) * step + start, src, -1)
-    return g.permute(g.reshape(written, matrices.shape), [order.index(a) for a in range(x.ndim)])
+    flat = scatter_slices(g.flatten(matrices, -2), g.arange(length) * step + start, src, -1)
+    return g.permute(g.reshape(flat, matrices.shape), [order.index(a) for a in range(x.ndim)])
 
 
 @implements(aten.diag_embed.default, complex=NATIVE)

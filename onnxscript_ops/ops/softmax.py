@@ -42,7 +42,10 @@ def masked_softmax(x: Tensor, mask: Mask, dim: int | None, mask_type: int | None
 
 
 def spread_mask(mask: Tensor, mask_type: int | None) -> Tensor:
-    """Against [batch, head, query, key]. Type 1 is [batch, key]; the others broadcast already."""
+    """The mask, to broadcast against [batch, head, query, key].
+
+    Type 1 is [batch, key]; the others broadcast already.
+    """
     return mask[:, None, None, :] if mask_type == 1 and mask.ndim == 2 else mask
 
 

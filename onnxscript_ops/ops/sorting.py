@@ -97,7 +97,7 @@ def nanmedian_along(x: Tensor, dim: int, keepdim: bool) -> Ranked:
 
 
 def _all_elements(x: Tensor) -> Tensor:
-    """As a vector. An empty tensor gives one NaN, which is what its median is."""
+    """`x` as a vector. An empty tensor gives one NaN, which is what its median is."""
     missing = size_max(1 - x.numel, 0)
     if x.is_float:
         return pad(flatten(x), {0: (0, missing)}, torch.nan)

@@ -30,7 +30,7 @@ from onnxscript_ops.registry import NATIVE, WIDE, AsIs, aten, call, implements
 
 
 def _full_window(window: Numeric | None, win_length: int, n_fft: int) -> Numeric:
-    """Centred among zeros."""
+    """The window, centred among zeros to the length `n_fft`."""
     before, after = (n_fft - win_length) // 2, (n_fft - win_length + 1) // 2
     window = constant(torch.ones(win_length, device="cpu")) if window is None else window
     window = as_wide_as_result(window)

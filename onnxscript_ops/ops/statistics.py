@@ -10,6 +10,7 @@ import torch
 from onnxscript_ops.graph import (
     Axes,
     Complex,
+    Dim,
     Numeric,
     Scalar,
     Tensor,
@@ -20,6 +21,7 @@ from onnxscript_ops.graph import (
     constant,
     flatten,
     full,
+    is_static,
     isfinite,
     op,
     partwise,
@@ -47,6 +49,15 @@ def _freedom(count: Scalar, correction: Scalar, dtype: torch.dtype) -> Tensor:
     return where(left > 0, left, 0)
 
 
+def _corrected(mean_square: Tensor, count: Dim, correction: Scalar) -> Tensor:
+    """`mean_square * count / freedom`, in a form that holds where float16 cannot hold the count."""
+    if isinstance(count, int) and isinstance(correction, int | float):
+        factor = count / (count - correction) if count > correction else torch.inf
+        return mean_square if factor == 1 else mean_square * factor
+    freedom = _freedom(count, correction, mean_square.dtype)
+    return mean_square * (1 + constant(correction, mean_square.dtype) / freedom)
+
+
 def _overloads(packet: AsIs) -> list[AsIs]:
     return [packet.default, packet.dim, packet.correction]
 
@@ -61,18 +72,18 @@ def _moments(
     """
     shape, count = reduced_shape(x.shape, dim, keepdim), count_over(x, dim)
     if x.dtype == torch.float32:
-        rough = rough_sum(x / count, dim, True)
+        rough = rough_sum(x * (1 / count) if is_static(count) and count else x / count, dim, True)
         rest = reduce_mean(x - rough, dim, True)
         centred, mean = x - rough - rest, where(isfinite(rough), rough + rest, rough)
-        scale = op.Clip(rough_sum(abs(centred), dim, True), 2.0**-120, 2.0**120)
+        scale = op.Clip(reduce_mean(abs(centred), dim, True), 2.0**-120, 2.0**120)
         centred, scale = centred / scale, reshape(scale, shape)
     else:
         x = accumulating(x)
         mean, scale = reduce_mean(x, dim, True), constant(1, x.dtype.to_real())
         centred = x - mean
-    squares = reduce_sum(abs_squared(centred), dim, keepdim)
-    freedom = _freedom(count, int(unbiased) if correction is None else correction, squares.dtype)
-    return squares / freedom, scale, reshape(mean, shape)
+    squares = reduce_mean(abs_squared(centred), dim, keepdim)
+    correction = int(unbiased) if correction is None else correction
+    return _corrected(squares, count, correction), scale, reshape(mean, shape)
 
 
 @implements(*_overloads(aten.var_mean), compute=RESULT, complex=NATIVE)
@@ -122,7 +133,7 @@ def std(
 
 
 def _covariance(x: Numeric, correction: int, fweights: AsIs, aweights: AsIs) -> Numeric:
-    """Of variables in rows, in float64: a product of matrices drifts as a sum does."""
+    """The covariance of variables in rows, in float64: a matrix product drifts as a sum does."""
     x = accumulating(unsqueeze(x, *range(2 - x.ndim)))
     real = x.dtype.to_real()
     given = [flatten(weights).to(real) for weights in (fweights, aweights) if weights is not None]

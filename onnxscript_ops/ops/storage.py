@@ -13,21 +13,19 @@ from onnxscript_ops.graph.dtypes import INTEGER_OF_WIDTH
 from onnxscript_ops.numerics.gathering import gather_slices
 from onnxscript_ops.numerics.scattering import scatter
 from onnxscript_ops.registry import NATIVE, RESULT, AsIs, aten, call, implements
-from onnxscript_ops.torch_adapter.symbols import example
+from onnxscript_ops.torch_compat.symbols import typical
 
 
 def _memory_order() -> list[int]:
     """The axes of the call's first argument, from the outermost in memory to the innermost."""
     fake = call().fake_arguments["self"]
-    sizes, strides = ([example(n) for n in numbers] for numbers in (fake.shape, fake.stride()))
-    if None in sizes or None in strides:
-        raise Refusal("self", "its layout in memory depends on the data", "use indexing instead")
-    order = sorted(range(fake.ndim), key=lambda axis: -(strides[axis] or 0))
+    sizes, strides = ([typical(n) for n in numbers] for numbers in (fake.shape, fake.stride()))
+    order = sorted(range(fake.ndim), key=lambda axis: -strides[axis])
     expected = 1
     for axis in reversed(order):
         if sizes[axis] != 1 and strides[axis] != expected and 0 not in sizes:
             raise Refusal("self", "its memory has gaps or overlaps", "call .contiguous() on it")
-        expected *= sizes[axis] or 0
+        expected *= sizes[axis]
     return order
 
 

@@ -10,12 +10,13 @@ import onnx_ir as ir
 import torch
 
 from onnxscript_ops.errors import Refusal
-from onnxscript_ops.graph import Size, Tensor, constant, is_static, scripts
+from onnxscript_ops.graph import Size, Tensor, constant, is_static
 from onnxscript_ops.graph.context import current
-from onnxscript_ops.graph.replay import Replay
+from onnxscript_ops.importer import scripts
+from onnxscript_ops.importer.replay import Replay
 from onnxscript_ops.registry import AsIs, call, implements, when_defined
 from onnxscript_ops.registry.declarations import fallback
-from onnxscript_ops.torch_adapter import pytree, symbolic
+from onnxscript_ops.torch_compat import pytree, symbolic
 
 
 def _replayed(function: Callable[..., Any], args: Any, inputs: Any, all_values: bool) -> list[Any]:

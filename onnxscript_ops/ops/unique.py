@@ -46,7 +46,7 @@ def _runs(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _dictionary_order(rows: Tensor) -> Tensor:
-    """Stable sorts by each column, from the last to the first."""
+    """The order that sorts the rows, by stable sorts of each column from the last to the first."""
     length, width = rows.shape
     if width == 1:
         return ordering.sort(flatten(rows), 0)[1]

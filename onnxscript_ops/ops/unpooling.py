@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from onnxscript_ops.graph import Dim, Tensor, flatten, full, product, reshape, wide
+from onnxscript_ops.numerics.indices import from_zero
 from onnxscript_ops.numerics.scattering import scatter
 from onnxscript_ops.ops.pooling import Sizes, by_rank
 from onnxscript_ops.registry import RESULT, AsIs, Index, aten, implements
@@ -19,7 +20,7 @@ def max_unpool(
     stride: Sizes = (),  # `output_size` has taken account of these two
     padding: Sizes = (),
 ) -> Tensor:
-    return _placed(x, indices, output_size, None)
+    return _placed(x, from_zero(indices, product(output_size)), output_size, None)
 
 
 @by_rank(

@@ -6,9 +6,8 @@ import torch
 
 from onnxscript_ops import graph as g
 from onnxscript_ops.graph import Dim, Numeric, Tensor, axes_of, axis_of, op, replaced
-from onnxscript_ops.numerics.gathering import LONG_RUN, is_below
 from onnxscript_ops.registry import NATIVE, PARTWISE, AsIs, aten, call, implements
-from onnxscript_ops.torch_adapter import expression
+from onnxscript_ops.torch_compat import expression
 
 prims = torch.ops.prims
 
@@ -140,35 +139,12 @@ def meshgrid(tensors: list[Numeric], indexing: str = "ij") -> list[Numeric]:
 
 @implements(aten.permute.default, prims.transpose.default, complex=NATIVE)
 def permute(x: Numeric, order: list[int]) -> Numeric:
-    order = [axis % x.ndim for axis in order]
-    regathered = _gathered_in_order(x, order) if isinstance(x, Tensor) else None
-    return g.permute(x, order) if regathered is None else regathered
-
-
-def _gathered_in_order(x: Tensor, order: list[int]) -> Tensor | None:
-    """If `x` was gathered and only the index's axes move, reordering the index saves a copy."""
-    gathered = (x.made_by("Reshape") or (x,))[0]
-    if (operands := gathered.made_by("Gather")) is None or not operands[0].has_shape:
-        return None
-    (source, index), start = operands, (gathered.attribute("axis") or 0) % operands[0].ndim
-    later = source.shape[start + 1 :]
-    stop = x.ndim - len(later)
-    if stop - start < 2 or x.shape[:start] != source.shape[:start] or x.shape[stop:] != later:
-        return None
-    if order[:start] + order[stop:] != [*range(start), *range(stop, x.ndim)]:
-        return None
-    if is_below(g.product(later), LONG_RUN) or g.product(x.shape[start:stop]) != index.numel:
-        return None
-    index = g.reshape(index, x.shape[start:stop])
-    return g.take(source, g.permute(index, [axis - start for axis in order[start:stop]]), start)
+    return g.permute(x, [axis % x.ndim for axis in order])
 
 
 @implements(aten.transpose.int, aten.swapaxes.default, aten.swapdims.default, complex=NATIVE)
 def transpose(x: Numeric, first: int, second: int) -> Numeric:
-    order = list(range(x.ndim))
-    if order:
-        order[first], order[second] = order[second], order[first]
-    return permute(x, order)
+    return g.transpose(x, first, second)
 
 
 @implements(aten.t.default, aten.numpy_T.default, complex=NATIVE)

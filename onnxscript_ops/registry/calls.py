@@ -16,7 +16,7 @@ import torch
 
 from onnxscript_ops.errors import Refusal
 from onnxscript_ops.graph import Complex, Size, Tensor, constant, convert, full_like, wide
-from onnxscript_ops.graph.foreign import Untyped
+from onnxscript_ops.importer.foreign import Untyped
 from onnxscript_ops.registry.declarations import COMMON, PARTWISE, WIDE, Translation
 
 #: Arguments that cannot change a result's values.
@@ -145,7 +145,7 @@ def run(translation: Translation, this: Call, arguments: dict[str, Any]) -> Any:
 
 
 def _typed(translation: Translation, this: Call, result: Any, fake: Any) -> Any:
-    """What no schema gives a type, such as another domain's node, has the one that is expected."""
+    """The result, with the expected type given to an untyped value such as another domain's."""
     if isinstance(result, list | tuple) and isinstance(fake, list | tuple):
         pairs = itertools.zip_longest(result, fake[: len(result)])
         return [_typed(translation, this, *pair) for pair in pairs]

@@ -46,7 +46,8 @@ class Translation:
     complex: OnComplex | None
 
 
-#: By overload and by whether the call is complex. The last of a list is the one in force.
+#: The translations, by overload and by whether the call is complex. The last of a list is the one
+#: in force.
 _table: dict[tuple[Any, bool], list[Translation]] = {}
 
 
@@ -139,7 +140,7 @@ _bypassed: contextvars.ContextVar[Any] = contextvars.ContextVar("bypassed", defa
 
 @contextlib.contextmanager
 def only_our_own(op: Any) -> Iterator[None]:
-    """So that a user's translation of an overload can build on the one that it replaces."""
+    """Bypass the user's translation of an overload, so that it can call ours."""
     token = _bypassed.set(op)
     try:
         yield

@@ -24,7 +24,7 @@ class Local:
         self.ask = worker.Server().answer
 
     def close(self) -> None:
-        """Nothing outlives this object."""
+        """Does nothing, since there is no process to stop."""
 
 
 class Child:
@@ -44,7 +44,10 @@ class Child:
 
     @property
     def alive(self) -> bool:
-        """False after a fork too: the pipes then belong to the parent."""
+        """Whether the worker can be asked.
+
+        After a fork it cannot: the pipes belong to the parent.
+        """
         return self.close.alive and self._owner == os.getpid()
 
     def ask(self, request: dict[str, Any], blobs: list[Any]) -> worker.Message:

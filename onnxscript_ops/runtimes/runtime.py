@@ -77,7 +77,9 @@ class Runtime:
         threads: int = 1,
         config: Mapping[str, str] | None = None,
     ) -> Session:
-        """`config` has entries for ONNX Runtime's session, which other runtimes ignore.
+        """Load a model.
+
+        `config` has entries for ONNX Runtime's session, which other runtimes ignore.
 
         Raises LoadError, and from another process CrashError or HangError.
         """

@@ -18,6 +18,7 @@ def resolve(spec: str = "onnxruntime", *, isolate: bool = False, timeout: float 
 
         onnxruntime                          the CPU provider, in this process
         onnxruntime:CUDA,device_id=1         another provider, with its options
+        onnxruntime:WebGPU,driver=mesa       the WebGPU plugin, here on a software driver
         onnxruntime:OpenVINO@.venv-openvino  in another environment (a folder, or its Python)
         openvino:GPU                         OpenVINO itself, on a device; by default the CPU
         web@frontend                         onnxruntime-web under Node, installed in that folder

@@ -11,6 +11,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import glob
+import importlib
+import importlib.util
 import json
 import os
 import struct
@@ -40,6 +43,7 @@ NUMPY_TYPES = {
 }
 # Types that numpy lacks travel as their bits: bfloat16 and the 8-bit floats.
 BIT_TYPES = {16: "uint16", 17: "uint8", 18: "uint8", 19: "uint8", 20: "uint8"}
+WEBGPU_PLUGIN = "onnxruntime_ep_webgpu"
 
 
 def write_message(stream: IO[bytes], header: dict[str, Any], blobs: list[Any]) -> None:
@@ -65,23 +69,46 @@ def as_array(tensor: dict[str, Any], blob: Any) -> np.ndarray:
     return np.frombuffer(blob, dtype).reshape(tensor["shape"])
 
 
+def webgpu_devices(ort: Any, driver: str | None) -> list[Any]:
+    """Start the WebGPU plugin. `driver` is a folder with a Vulkan loader and a software driver."""
+    if driver is not None:
+        drivers = glob.glob(os.path.join(glob.escape(driver), "share/vulkan/icd.d/*.json"))
+        if not drivers:
+            raise LookupError(f"there is no Vulkan driver in {driver}")
+        os.environ["VK_ICD_FILENAMES"] = os.pathsep.join(map(os.path.abspath, drivers))
+        os.environ["ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"] = "1"
+        ctypes.CDLL(os.path.abspath(os.path.join(driver, "lib/libvulkan.so.1")))
+    plugin = importlib.import_module(WEBGPU_PLUGIN)
+    name = plugin.get_ep_name()
+    if name not in ort.get_available_providers():
+        ort.register_execution_provider_library(name, plugin.get_library_path())
+    devices = [device for device in ort.get_ep_devices() if device.ep_name == name]
+    if not devices:
+        raise LookupError("WebGPU finds no GPU; the option driver=FOLDER names a software driver")
+    return devices[:1]
+
+
 class OnnxRuntime:
     """One provider of the ONNX Runtime that this Python imports."""
 
     def __init__(self, provider: str, options: dict[str, str]) -> None:
         import onnxruntime
 
-        self.ort, self.options, self.version = onnxruntime, options, onnxruntime.__version__
+        self.ort, self.options, self.version = onnxruntime, dict(options), onnxruntime.__version__
+        wanted = provider.lower().removesuffix("executionprovider").replace("directml", "dml")
+        #: The devices of a plugin, which is chosen by its device and not by its name.
+        self.devices: list[Any] = []
+        if wanted == "webgpu" and importlib.util.find_spec(WEBGPU_PLUGIN):
+            self.devices = webgpu_devices(onnxruntime, self.options.pop("driver", None))
         installed = {
             name.removesuffix("ExecutionProvider").lower(): name
             for name in onnxruntime.get_available_providers()
         }
-        wanted = provider.lower().removesuffix("executionprovider").replace("directml", "dml")
         if wanted not in installed:
             names = ", ".join(n.removesuffix("ExecutionProvider") for n in installed.values())
             raise LookupError(
                 f"provider {provider} is not installed in ONNX Runtime {self.version}, "
-                f"which has {names}"
+                f"which has {names}" + "; install onnxruntime-ep-webgpu" * (wanted == "webgpu")
             )
         self.provider = installed[wanted]
 
@@ -96,7 +123,9 @@ class OnnxRuntime:
             options.graph_optimization_level = self.ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         if profile:
             options.enable_profiling, options.profile_file_prefix = True, profile
-        providers = [(self.provider, self.options)]
+        providers = None if self.devices else [(self.provider, self.options)]
+        if self.devices:
+            options.add_provider_for_devices(self.devices, self.options)
         session = self.ort.InferenceSession(model, options, providers, enable_fallback=0)
         session.disable_fallback()
         if self.provider not in session.get_providers():
@@ -143,7 +172,7 @@ class OnnxRuntime:
 class OpenVino:
     """One device of OpenVINO itself. Its graph optimizer cannot be switched off."""
 
-    # Its names for ONNX's element types.
+    # OpenVINO's names for ONNX's element types.
     TYPES = {
         1: "f32", 2: "u8", 3: "i8", 4: "u16", 5: "i16", 6: "i32", 7: "i64", 9: "boolean", 10: "f16",
         11: "f64", 12: "u32", 13: "u64", 16: "bf16", 17: "f8e4m3", 19: "f8e5m2",

@@ -13,7 +13,7 @@ from onnxscript_ops.graph import dtypes
 from onnxscript_ops.graph.schemas import signature
 from onnxscript_ops.lowering.target import data_variable
 
-#: The CPU provider computes these in float32 by itself, and a GPU needs them to stay float16.
+#: Operators that stay in float16: the CPU provider widens them by itself, and a GPU needs them so.
 _KEPT_IN_FLOAT16 = frozenset(
     """Attention AveragePool BatchNormalization Conv ConvTranspose Einsum GRU Gemm GlobalAveragePool
     LSTM MatMul MaxPool RNN Softmax""".split()
@@ -33,7 +33,7 @@ def _dtypes(cell: str) -> frozenset[torch.dtype]:
 
 
 def faults(*tables: str) -> frozenset[tuple[str, torch.dtype]]:
-    """Rows of `operator | dtypes, or * | what is wrong`."""
+    """The faulty kernels in these tables. A row is `operator | dtypes, or * | what is wrong`."""
     return frozenset(
         (op_type, dtype)
         for table in tables
@@ -43,7 +43,10 @@ def faults(*tables: str) -> frozenset[tuple[str, torch.dtype]]:
 
 
 class Kernels:
-    """Rows of `operator | first and last version | type variable, or * | dtypes`."""
+    """A runtime's kernels, read from a table.
+
+    Its rows are `operator | first and last version | type variable, or * | dtypes`.
+    """
 
     def __init__(self, table: str) -> None:
         self._rows = collections.defaultdict(list)

@@ -5,20 +5,18 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from onnxscript_ops import graph as g
-from onnxscript_ops import torch_adapter
+from onnxscript_ops import torch_compat
 from onnxscript_ops.errors import Refusal
 from onnxscript_ops.registry import aten
 from onnxscript_ops.registry.calls import by_name, leaves, map_leaves
-from onnxscript_ops.torch_adapter import symbols
+from onnxscript_ops.torch_compat import symbols
+from onnxscript_ops.translation.base import BaseTranslator
 from onnxscript_ops.translation.slots import Slot, View, values
-
-if TYPE_CHECKING:
-    from onnxscript_ops.translation.translator import Translator
 
 #: Views that keep every element, in order.
 _RESHAPES = frozenset(
@@ -44,7 +42,7 @@ _DROPOUTS = {
 }
 _OVERLAPPING = "as_strided broadcast_tensors broadcast_to expand expand_as meshgrid unfold".split()
 _PIECES = "chunk split split_with_sizes unbind".split()
-#: These copy, unless their argument happens to be contiguous.
+#: Operators that copy, unless their argument happens to be contiguous.
 _COPIES = "contiguous flatten ravel reshape reshape_as".split()
 
 
@@ -53,7 +51,7 @@ def _name(op: Any) -> str:
 
 
 def with_aliases(
-    translator: Translator, op: Any, args: Any, kwargs: dict[str, Any], result: Any, fake: Any
+    translator: BaseTranslator, op: Any, args: Any, kwargs: dict[str, Any], result: Any, fake: Any
 ) -> Any:
     """Slots for a call's results, tied to the arguments that they are views of."""
     given = [x for x in leaves((args, kwargs)) if isinstance(x, Slot)]
@@ -61,10 +59,10 @@ def with_aliases(
     if op in _DROPOUTS and not (args[1] and args[2]):  # eager PyTorch returns the tensor itself
         witness = args[0].fake
     elif translator.aliases_unknown and hasattr(op, "_schema"):
-        if op.is_view or torch_adapter.is_composite(op):
+        if op.is_view or torch_compat.is_composite(op):
             witness = translator.fake_result(op, args, kwargs)
 
-    is_view = bool(given) and torch_adapter.shares_storage(
+    is_view = bool(given) and torch_compat.shares_storage(
         given[0].fake, next(leaves(witness), None)
     )
     if is_view and _name(op) in _PIECES:
@@ -75,7 +73,7 @@ def with_aliases(
     def slot(value: Any, like: Any, seen: Any, index: int | None) -> Any:
         if isinstance(like, list | tuple):  # a list among the results, as histogramdd's edges
             return [Slot(*parts) for parts in zip(value, like)]
-        base = next((x for x in given if torch_adapter.shares_storage(x.fake, seen)), None)
+        base = next((x for x in given if torch_compat.shares_storage(x.fake, seen)), None)
         if base is None:
             return Slot(value, like)
 
@@ -93,7 +91,7 @@ def with_aliases(
 
 
 def _absorb(
-    translator: Translator, op: Any, args: Any, base: Slot, fake: Any, derive: Any, value: Any
+    translator: BaseTranslator, op: Any, args: Any, base: Slot, fake: Any, derive: Any, value: Any
 ) -> Any:
     old, new = base.read(), Slot(value, fake)
     if op in _SCATTERS:
@@ -110,7 +108,7 @@ def _absorb(
     if _name(op) in _RESHAPES:
         return g.reshape(value, old.shape)
     # Any other view: taking the same view of the elements' numbers says where each one goes.
-    with torch_adapter.faking(translator.fake_mode):
+    with torch_compat.faking(translator.fake_mode):
         like = torch.empty_strided(base.fake.shape, base.fake.stride(), dtype=torch.int64)
     numbers = g.flatten(derive(Slot(g.reshape(g.arange(old.numel), old.shape), like)))
 
@@ -130,8 +128,10 @@ def _absorb(
     return scatter(old, value)
 
 
-def _pieces(translator: Translator, op: Any, args: Any, kwargs: Any, result: Any, fake: Any) -> Any:
-    """Each piece is a view of its own, so that a write to one costs nothing for the others."""
+def _pieces(
+    translator: BaseTranslator, op: Any, args: Any, kwargs: Any, result: Any, fake: Any
+) -> Any:
+    """The pieces of a split as separate views, so that a write to one spares the others."""
     base, *_, dim = by_name(op, args, kwargs).values()
     if _name(op) == "unbind":
         cuts: Any = [(aten.select.int, [base, dim, index]) for index in range(len(fake))]
@@ -147,10 +147,13 @@ def _pieces(translator: Translator, op: Any, args: Any, kwargs: Any, result: Any
 
 
 def _copy_or_view(base: Slot, value: Any, fake: Any, is_reshape: bool) -> Slot:
-    """A copy is spared if the right axes are 1, or if a reshape is to the shape that there is."""
+    """The slot of a copy that is a view at some sizes.
+
+    That is where the right axes are 1, or where a reshape is to the same shape.
+    """
     copy, shape = Slot(value, fake), base.read().shape
     groups = symbols.axes_that_make_contiguous(base.fake)
-    #: It is a view if both sizes of each pair are equal, in any of these lists.
+    # The result is a view if both sizes of each pair are equal, in any of these lists.
     cases = [[(shape[axis], 1) for axis in axes] for axes in groups]
     if is_reshape and len(shape) == value.ndim:
         pairs = list(zip(shape, value.shape))
@@ -173,7 +176,7 @@ def _copy_or_view(base: Slot, value: Any, fake: Any, is_reshape: bool) -> Slot:
 
 
 def overlaps_itself(slot: Slot) -> bool:
-    """Whether two of its elements are one in memory, at the example's sizes."""
+    """Whether two of a tensor's elements share memory, at the example's sizes."""
     view = slot.view
     while view is not None and not view.overlaps:
         view = view.base.view

@@ -2,47 +2,46 @@
 
 from __future__ import annotations
 
-import functools
-import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from onnxscript_ops import graph as g
-from onnxscript_ops import origin
+from onnxscript_ops.capture.tracer.guards import Kind
+from onnxscript_ops.capture.tracer.sizes import CONSTANT_SIZES
 from onnxscript_ops.errors import Refusal
 from onnxscript_ops.graph import checks
 from onnxscript_ops.graph.context import current
 from onnxscript_ops.registry import aten
-from onnxscript_ops.registry.declarations import lookup
-from onnxscript_ops.torch_adapter import expression, symbols
-from onnxscript_ops.torch_adapter.decisions import Kind
-from onnxscript_ops.torch_adapter.sizes import CONSTANT_SIZES
-from onnxscript_ops.translation.conditions import describe, identity
+from onnxscript_ops.torch_compat import expression, symbols
+from onnxscript_ops.translation.conditions import by_labels, describe, identity
 from onnxscript_ops.translation.slots import Slot, values
 
 ASSERTIONS = (aten._assert_scalar.default, aten._assert_async.default, aten._assert_async.msg)
 _ON_ALL_ELEMENTS = "all any flatten max mean min ravel std sum var".split()
 _ON_SHAPES = (aten.sym_size.int, aten.sym_numel.default)
+#: Operators that do not wait for checks in a loop, where that would copy a whole tensor in each
+#: iteration.
+_ON_PARTS = (aten.select.int, aten.slice.Tensor, aten.cat.default)
 _ORDERABLE = (*g.FLOATS, *g.INTEGERS, torch.bool)
 
 
 def known(condition: Any) -> bool | None:
-    """Its value, if that is a constant or an earlier check or branch has settled it."""
+    """A condition's value, if it is a constant or an earlier check or branch has settled it."""
     value = values(condition)
     if not isinstance(value, g.Tensor):
         return bool(value)
     if value.value is not None:
         return bool(value.value)
     key, is_negated = identity(condition)
-    return None if (fact := current().memo.get(key)) is None else fact != is_negated
+    return None if (fact := current().scope.facts.get(key)) is None else fact != is_negated
 
 
 def learn(condition: Any, holds: bool) -> None:
     key, is_negated = identity(condition)
-    current().memo[key] = holds != is_negated
+    current().scope.facts[key] = holds != is_negated
     op, args = condition.call if isinstance(condition.call, tuple) else (None, ())
     if op is torch.sym_not or op is (operator.and_ if holds else operator.or_):
         for part in (x for x in args if isinstance(x, Slot)):
@@ -50,9 +49,11 @@ def learn(condition: Any, holds: bool) -> None:
 
 
 def check_assertion(condition: Any, assert_msg: str = "") -> None:
-    """Another capture's assertions are all things at which its program raises."""
+    """Record an assertion as a check. One that another capture made counts as the model's own."""
     if not known(condition):
         cause = assert_msg if assert_msg in tuple(Kind) else Kind.ASSERTED.value
+        if cause == Kind.ASSUMED and by_labels(condition):
+            cause = Kind.DECLARED.value
         checks.check(g.convert(values(condition), torch.bool), describe(condition), cause)
         if isinstance(condition, Slot):
             learn(condition, True)
@@ -60,7 +61,7 @@ def check_assertion(condition: Any, assert_msg: str = "") -> None:
 
 
 def _unify(condition: Slot) -> None:
-    """After `x.shape[0] == n`, that axis of x is n long, so that shapes match where they must."""
+    """Give an axis the size that a checked `x.shape[0] == n` says, so that shapes match."""
     op, sides = condition.call if isinstance(condition.call, tuple) else (None, ())
     for read, other in (sides, sides[::-1]) if op is operator.eq else ():
         call, size = getattr(read, "call", None), values(other)
@@ -75,7 +76,7 @@ def _unify(condition: Slot) -> None:
 
 
 def check_rank(node: torch.fx.Node, x: Slot, dim: Any = None) -> None:
-    """A graph's ranks are fixed, so `squeeze` keeps a dynamic axis. PyTorch drops it if it is 1."""
+    """Check that `squeeze` drops the same axes as in PyTorch: a graph's ranks are fixed."""
     shape = x.read().shape
     for axis in g.axes_of(dim, len(shape)) if dim != [] else ():
         size, is_dropped = shape[axis], expression(x.fake.shape[axis]) == 1
@@ -112,7 +113,7 @@ def _rank_matters(node: torch.fx.Node) -> bool:
 
 
 def may_be_misread(node: torch.fx.Node) -> bool:
-    """Python has taken a size of its result for a constant, though the arguments' are dynamic."""
+    """Whether Python read a size of the result as a constant, though an argument is dynamic."""
     if CONSTANT_SIZES not in node.meta:
         return False
     given = (source.meta.get("val") for source in node.all_input_nodes)
@@ -126,7 +127,7 @@ def fix_sizes_read(node: torch.fx.Node, slot: Any) -> None:
 
 
 def fix_sizes(slot: Slot, sizes: dict[int, int]) -> None:
-    """From here on the slot's tensor has these sizes, which the graph checks."""
+    """Give the slot's tensor these constant sizes from here on, under a check."""
     value = slot.read()
     shape = getattr(value, "shape", ())
     if unproven := {a: n for a, n in sizes.items() if a < len(shape) and not g.is_static(shape[a])}:
@@ -141,6 +142,19 @@ def _with_shape(x: g.Tensor, shape: Sequence[g.Dim]) -> g.Tensor:
     return g.op.Identity(x, shape=shape)
 
 
+def _reads_a_counter(op: Any, arguments: Sequence[Slot]) -> bool:
+    """Whether the call reads a loop's counter.
+
+    A check before it would hide from lowering how it advances.
+    """
+    return op is aten.item.default and arguments[0].read().ir.producer() is None
+
+
+def enter_loop() -> None:
+    """Note that the graph which is being recorded is a Loop's body."""
+    current().scope.is_in_loop = True
+
+
 def order_after_checks(op: Any, arguments: Sequence[Slot]) -> Any:
     """Make a call wait for the checks so far, so that it cannot fail first. Returns their token."""
     token = checks.token()
@@ -148,6 +162,8 @@ def order_after_checks(op: Any, arguments: Sequence[Slot]) -> Any:
         return None
     if any(slot.token is token for slot in arguments):
         return token
+    if current().scope.is_in_loop and (op in _ON_PARTS or _reads_a_counter(op, arguments)):
+        return None
     for slot in arguments:
         value = slot.read()
         is_computed = isinstance(value, g.Tensor) and value.ir.const_value is None
@@ -155,64 +171,3 @@ def order_after_checks(op: Any, arguments: Sequence[Slot]) -> Any:
             slot.hold(checks.behind_checks(value), slot.version, token)
             return token
     return None
-
-
-def check_formulas(guards: Iterable[tuple[Any, str, int]], sizes: dict[Any, g.Dim]) -> None:
-    """For guards that are in no node, given our size for each of the inputs' symbols."""
-    builder = current()
-    for guard, file, line in guards:
-        builder.origin = {**builder.origin, "source": origin.place(file, line) if file else ""}
-        check_assertion(_evaluated(guard, sizes), Kind.ASSUMED.value)
-
-
-def _evaluated(formula: Any, sizes: dict[Any, g.Dim]) -> Any:
-    if formula in sizes:
-        return Slot(sizes[formula], None)
-    if formula.is_Number:
-        return int(formula) if formula.is_Integer else float(formula)
-    if formula in (True, False):
-        return bool(formula)
-    if (op := _OPERATORS.get(type(formula).__name__)) is None:
-        reason = (
-            f"{current().origin['source']} decides on a size that no check can reach ({formula})"
-        )
-        raise Refusal("", reason, "export the module, and write its branches and loops in Python")
-
-    def call(*args: Any) -> Slot:
-        result = Slot(lookup(op, False).function(*values(args)), None)  # type: ignore[union-attr]
-        result.call = op, args
-        return result
-
-    args = [_evaluated(arg, sizes) for arg in formula.args]
-    return call(*args) if len(args) == 1 else functools.reduce(call, args)
-
-
-_OPERATORS: dict[str, Any] = {
-    name: op
-    for op, names in {
-        operator.add: "Add",
-        operator.mul: "Mul",
-        operator.floordiv: "FloorDiv CleanDiv",
-        operator.mod: "Mod PythonMod",
-        operator.truediv: "IntTrueDiv FloatTrueDiv",
-        operator.pow: "Pow PowByNatural FloatPow",
-        operator.eq: "Equality",
-        operator.ne: "Unequality",
-        operator.lt: "StrictLessThan",
-        operator.le: "LessThan",
-        operator.gt: "StrictGreaterThan",
-        operator.ge: "GreaterThan",
-        operator.and_: "And",
-        operator.or_: "Or",
-        torch.sym_not: "Not",
-        torch.sym_max: "Max",
-        torch.sym_min: "Min",
-        torch.sym_float: "ToFloat",
-        torch.sym_sqrt: "OpaqueUnaryFn_sqrt",
-        math.trunc: "TruncToInt",
-        math.floor: "FloorToInt",
-        math.ceil: "CeilToInt",
-        round: "RoundToInt",
-    }.items()
-    for name in names.split()
-}

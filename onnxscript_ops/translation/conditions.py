@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from onnxscript_ops import graph as g
-from onnxscript_ops.graph import checks
+from onnxscript_ops.graph import checks, labels
 from onnxscript_ops.registry import aten
-from onnxscript_ops.torch_adapter import HigherOrderOperator
-from onnxscript_ops.translation.slots import Slot
+from onnxscript_ops.torch_compat import HigherOrderOperator
+from onnxscript_ops.translation.slots import Slot, values
 
 _DEPTH = 7
 _SIGNS = {
@@ -22,7 +22,8 @@ _SIGNS = {
 }  # fmt: skip
 _OPPOSITES = {operator.eq: operator.ne, operator.lt: operator.ge, operator.le: operator.gt}
 _OPPOSITES |= {b: a for a, b in _OPPOSITES.items()}
-#: These change nothing that a reader cares about.
+#: Operators that are left out of a condition's text, since they change nothing that a reader cares
+#: about.
 _UNSEEN = "_local_scalar_dense alias detach item reshape sym_float to".split()
 _NAMES = {
     "sym_max": "max",
@@ -77,6 +78,23 @@ def identity(condition: Slot) -> tuple[Any, bool]:
     difference = (a.read() if isinstance(a, Slot) else a) - (b.read() if isinstance(b, Slot) else b)
     is_negated = op in (operator.ne, operator.ge, operator.gt)
     return (_OPPOSITES[op] if is_negated else op, difference), is_negated
+
+
+def by_labels(condition: object) -> bool | None:
+    """A condition's value, if the names and Dims of the inputs' axes settle it."""
+    if not isinstance(condition, Slot):
+        return bool(condition)
+    if (comparison := _size_comparison(condition)) is not None:
+        op, sides = comparison
+        a, b = map(labels.as_labelled, values(sides))
+        return op(a - b, 0) if isinstance(a - b, int) else None
+    op, args = condition.call if isinstance(condition.call, tuple) else (None, ())
+    if op is torch.sym_not:
+        return None if (inner := by_labels(args[0])) is None else not inner
+    if op in (operator.and_, operator.or_):
+        parts, deciding = set(map(by_labels, args)), op is operator.or_
+        return deciding if deciding in parts else None if None in parts else not deciding
+    return None
 
 
 def _size_comparison(x: Any) -> tuple[Any, Any] | None:

@@ -18,7 +18,8 @@ from onnxscript_ops.errors import Refusal
 from onnxscript_ops.graph import Complex, Dim, Size, Tensor, constant, convert, item
 from onnxscript_ops.graph.context import current
 from onnxscript_ops.graph.size import Read, only_atom
-from onnxscript_ops.torch_adapter import SYMBOLS, expression, symbols
+from onnxscript_ops.graph.values import counter
+from onnxscript_ops.torch_compat import SYMBOLS, expression, symbols
 
 SYMBOL_DTYPES = {
     torch.SymInt: torch.int64,
@@ -43,6 +44,8 @@ def conform(value: Any, fake: Any, *, cast: bool = False) -> Any:
     if isinstance(fake, torch.SymInt) and isinstance(value, Tensor | Size):
         if (size := _known(fake) if _trusts_sizes() else None) is not None:
             return size
+        if isinstance(value, Tensor) and (largest := symbols.bound_of(fake)) is not None:
+            return _learn(fake, counter(value, largest))
         return _learn(fake, item(value, is_count=symbols.is_non_negative(fake)))
     if isinstance(fake, SYMBOLS) and isinstance(value, Tensor | Size):
         return convert(value, SYMBOL_DTYPES[type(fake)]).weakened()
@@ -73,22 +76,23 @@ def _conform_tensor(value: Any, fake: torch.Tensor, cast: bool) -> Any:
 
 
 def keep_to_our_sizes() -> None:
-    current().memo[_trusts_sizes] = False
+    current().scope.trusts_sizes = False
 
 
 def _trusts_sizes() -> bool:
-    return current().memo.get(_trusts_sizes, True)
+    return current().scope.trusts_sizes
 
 
 @contextlib.contextmanager
 def doubting_constant_sizes(is_doubted: bool) -> Iterator[None]:
-    """For a call whose kernel has guessed, or whose arguments' constant sizes are in doubt."""
-    memo = current().memo
-    was_doubted, memo[_to_take_on] = memo.get(_to_take_on), is_doubted or memo.get(_to_take_on)
+    """Doubt PyTorch's constant sizes during a call, if its kernel guessed or its arguments did."""
+    scope = current().scope
+    was_doubted = scope.doubts_constant_sizes
+    scope.doubts_constant_sizes = is_doubted or was_doubted
     try:
         yield
     finally:
-        memo[_to_take_on] = was_doubted
+        scope.doubts_constant_sizes = was_doubted
 
 
 def unproven_sizes(value: Any, fake: Any) -> dict[int, int]:
@@ -103,7 +107,7 @@ def unproven_sizes(value: Any, fake: Any) -> dict[int, int]:
 def _to_take_on(x: Tensor, fake: torch.Tensor) -> list[Dim | None]:
     if _trusts_sizes():
         return [_known(size) for size in fake.shape]
-    is_doubted = current().memo.get(_to_take_on)
+    is_doubted = current().scope.doubts_constant_sizes
     taken: list[Dim | None] = []
     for ours, size in zip(x.shape if x.has_shape else [None] * fake.ndim, fake.shape, strict=True):
         atom = None if ours is None else only_atom(ours)
@@ -115,28 +119,35 @@ def _to_take_on(x: Tensor, fake: torch.Tensor) -> list[Dim | None]:
 
 def _known(size: Any) -> Dim | None:
     formula = expression(size)
-    return formula if isinstance(formula, int) else current().memo.get(formula)
+    return formula if isinstance(formula, int) else current().scope.symbols.get(formula)
 
 
 def _learn(size: Any, ours: Dim) -> Dim:
     if not _trusts_sizes():
         return ours
-    formula = expression(size)
-    return formula if isinstance(formula, int) else current().memo.setdefault(formula, ours)
+    formula, known = expression(size), current().scope.symbols
+    return formula if isinstance(formula, int) else known.setdefault(formula, ours)
 
 
-def arriving(node_value: ir.Value, fake: Any) -> Any:
-    """Our value for an ONNX value that comes from outside, and holds what `fake` describes."""
+def arriving(node_value: ir.Value, fake: Any, *, is_input: bool = False) -> Any:
+    """Our value for an ONNX value that comes from outside, and holds what `fake` describes.
+
+    The sizes of an input are its own, even where PyTorch has one symbol for several.
+    """
     builder = current()
     if not isinstance(fake, torch.Tensor):
-        dtype = SYMBOL_DTYPES[type(fake)]
-        return conform(builder.wrap(node_value, dtype, ()), fake)
-    shape = [_known(size) if _trusts_sizes() else _constant(size) for size in fake.shape]
+        number = builder.wrap(node_value, SYMBOL_DTYPES[type(fake)], ())
+        if is_input and isinstance(fake, torch.SymInt) and _constant(fake) is None:
+            _learn(fake, size := item(number, is_count=symbols.is_non_negative(fake)))
+            return size
+        return conform(number, fake)
+    is_trusted = _trusts_sizes() and not is_input
+    shape = [_known(size) if is_trusted else _constant(size) for size in fake.shape]
     shape += [2] * fake.is_complex()
     tensor = builder.wrap(node_value, fake.dtype.to_real(), shape)
-    tensor.refine(
-        [*(_learn(*sizes) for sizes in zip(fake.shape, tensor.shape)), *shape[fake.ndim :]]
-    )
+    learnt = [_learn(*sizes) for sizes in zip(fake.shape, tensor.shape)]
+    if is_trusted:
+        tensor.refine([*learnt, *shape[fake.ndim :]])
     return Complex.unpack(tensor) if fake.is_complex() else tensor
 
 
@@ -150,7 +161,7 @@ def leaving(value: Any) -> Tensor:
 
 
 def placeholder(fake: Any) -> Any:
-    """A value of the right kind in the place of one that was refused, so that the walk goes on."""
+    """A stand-in for the result of a refused call, so that the walk can go on."""
     if isinstance(fake, list | tuple):
         return [placeholder(element) for element in fake]
     try:

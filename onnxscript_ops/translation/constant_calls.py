@@ -9,9 +9,9 @@ import torch
 from onnxscript_ops.graph import Complex, Size, Tensor, constant
 from onnxscript_ops.graph.storage import LARGEST_NEW_CONSTANT
 from onnxscript_ops.registry.calls import leaves, map_leaves
-from onnxscript_ops.torch_adapter import expression
+from onnxscript_ops.torch_compat import expression
 
-#: What these give depends on memory, or they write to an argument.
+#: Operators that are never folded: their results depend on memory, or they write to an argument.
 _NEVER = ("empty", "as_strided", "resize", "batch_norm", "instance_norm")
 
 

@@ -9,24 +9,25 @@ from __future__ import annotations
 import dataclasses
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from onnxscript_ops import graph as g
+from onnxscript_ops.capture.tracer import regions
 from onnxscript_ops.graph import checks
 from onnxscript_ops.graph.context import current
+from onnxscript_ops.graph.size import reads_in
 from onnxscript_ops.registry import aten
 from onnxscript_ops.registry.calls import leaves
-from onnxscript_ops.torch_adapter import regions
+from onnxscript_ops.torch_compat import expression
 from onnxscript_ops.translation import assumptions
+from onnxscript_ops.translation.base import BaseTranslator
 from onnxscript_ops.translation.conformance import conform
 from onnxscript_ops.translation.slots import Slot, subgraph_scope, values
 
-if TYPE_CHECKING:
-    from onnxscript_ops.translation.translator import Translator
-
-#: So many elementwise operators are cheaper to compute on both sides than to branch round.
+#: Arms with up to this many elementwise operators are cheaper to compute both than to branch
+#: between.
 _MOST_CHEAP_OPERATORS = 3
 _CHEAP = "abs add clamp contiguous exp mul neg relu scalar_tensor sigmoid sub tanh zeros".split()
 
@@ -39,7 +40,7 @@ class _Effects:
     has_checks: bool = False
 
     def now(self) -> list[Any]:
-        token = checks.token() if checks.token() is not None else g.constant([0.0], torch.float32)
+        token = checks.token() if checks.token() is not None else checks.first_token()
         return [*values(self.written), *[token] * self.has_checks]
 
     def assign(self, given: Sequence[Any]) -> None:
@@ -49,7 +50,10 @@ class _Effects:
             checks.set_token(given[-1])
 
     def run(self, body: Callable[[], list[Any]], given: Sequence[Any] | None = None) -> list[Any]:
-        """The body's results, then its effects. In a loop it begins with those of the last pass."""
+        """The body's results, then its effects.
+
+        In a loop, `given` has the last iteration's effects.
+        """
         with subgraph_scope() as written:
             if given is not None:
                 self.assign(given)
@@ -78,22 +82,22 @@ def _shaped_like(value: Any, like: Any) -> Any:
     return value
 
 
-def _effects_of(translator: Translator, body: Any, operands: Sequence[Any]) -> _Effects:
-    """What an earlier translation has found, so that nested bodies are not done exponentially."""
+def _effects_of(translator: BaseTranslator, body: Any, operands: Sequence[Any]) -> _Effects:
+    """A body's effects as an earlier pass found them, so that nesting is not exponential."""
     positions, has_checks = translator.findings.get(body, ((), False))
     roots = dict.fromkeys(operands[position].root for position in positions)
     return _Effects(list(roots), has_checks)
 
 
 def _remember(
-    translator: Translator, body: Any, operands: Sequence[Any], effects: _Effects
+    translator: BaseTranslator, body: Any, operands: Sequence[Any], effects: _Effects
 ) -> None:
     is_written = [isinstance(x, Slot) and x.root in effects.written for x in operands]
     translator.findings[body] = [i for i, flag in enumerate(is_written) if flag], effects.has_checks
 
 
 def _apply(
-    translator: Translator, body: Any, inputs: Sequence[Any], wanted: Any = None
+    translator: BaseTranslator, body: Any, inputs: Sequence[Any], wanted: Any = None
 ) -> list[Any]:
     """A body's results as tensors. An input that is no slot is a value of the body's own."""
     slots = []
@@ -106,7 +110,9 @@ def _apply(
     return [x if isinstance(x, g.Complex) else g.constant(x) for x in results]
 
 
-def cond(translator: Translator, test: Any, then: Any, otherwise: Any, operands: Any) -> list[Any]:
+def cond(
+    translator: BaseTranslator, test: Any, then: Any, otherwise: Any, operands: Any
+) -> list[Any]:
     node: Any = translator.node
     count = len(list(leaves(then.graph.output_node().args[0])))
     wanted = sorted({user.args[1] for user in node.users if user.users} & set(range(count)))
@@ -117,7 +123,9 @@ def cond(translator: Translator, test: Any, then: Any, otherwise: Any, operands:
     return [by_position.get(position) for position in range(count)]
 
 
-def _chosen(translator: Any, test: Any, bodies: Any, operands: Any, wanted: Any, meta: Any) -> Any:
+def _chosen(
+    translator: BaseTranslator, test: Any, bodies: Any, operands: Any, wanted: Any, meta: Any
+) -> Any:
     if (answer := assumptions.known(test)) is not None:
         return _apply(translator, bodies[not answer], operands, wanted)
     condition = g.convert(values(test), torch.bool)
@@ -141,7 +149,7 @@ def _chosen(translator: Any, test: Any, bodies: Any, operands: Any, wanted: Any,
 
 
 def _is_cheap(body: torch.fx.GraphModule) -> bool:
-    """It neither fails nor writes, whatever it is given."""
+    """Whether a body is a few elementwise operators, which neither fail nor write."""
     calls = [node for node in body.graph.nodes if node.op == "call_function"]
     names = [getattr(node.target, "overloadpacket", node.target).__name__ for node in calls]
     real_work = [name for name in names if name not in ("contiguous", "scalar_tensor", "zeros")]
@@ -154,14 +162,19 @@ def _has_axes(node: torch.fx.Node) -> bool:
     return getattr(node.meta.get("val"), "ndim", 0) > 0
 
 
-def while_loop(translator: Translator, test: Any, body: Any, state: Any, others: Any) -> list[Any]:
+def while_loop(
+    translator: BaseTranslator, test: Any, body: Any, state: Any, others: Any
+) -> list[Any]:
     builder = current()
-    outside = builder.memo
+    outside = builder.scope
     initial = [x if isinstance(x, g.Complex) else g.constant(x) for x in values(state)]
     if (body, "rows") not in translator.findings:
         translator.findings[body, "rows"] = _with_appends_as_rows(body)
     body, appended = translator.findings[body, "rows"]
     carried = [position for position in range(len(initial)) if position not in appended]
+
+    fakes: Any = translator.node and translator.node.meta.get("val")
+    rows: dict[int, Any] = {}
 
     def spread(now: Sequence[Any]) -> list[Any]:
         given = dict(zip(carried, now))
@@ -170,23 +183,29 @@ def while_loop(translator: Translator, test: Any, body: Any, state: Any, others:
     def holds(*now: Any) -> Any:
         # The condition is translated twice and shares the body's symbols, but each time they mean
         # other values. So it sees only what was known before the loop.
-        enclosing, builder.memo = builder.memo, outside.new_child()
+        enclosing, builder.scope = builder.scope, outside.child()
         try:
             return _apply(translator, test, [*spread(now), *others])[0]
         finally:
-            builder.memo = enclosing
+            builder.scope = enclosing
 
     def one_pass(step: g.Tensor, *now: Any) -> list[Any]:
-        return _apply(translator, body, [*spread(now), *others], [*carried, *appended])
+        results = _apply(translator, body, [*spread(now), *others], [*carried, *appended])
+        rows.update(zip(appended, results[len(carried) :]))
+        return results
 
     results = _loop(translator, body, others, None, one_pass, [initial[i] for i in carried], holds)
     by_position = dict(zip([*carried, *appended], results))
     for position in appended:
+        if isinstance(total := expression(fakes[position].shape[0]), int):
+            _refine_rows(by_position[position], total - initial[position].shape[0], rows[position])
         by_position[position] = _after_rows(initial[position], by_position[position])
     return [by_position[position] for position in range(len(initial))]
 
 
-def scan(translator: Translator, body: Any, state: Any, sequences: Any, others: Any) -> list[Any]:
+def scan(
+    translator: BaseTranslator, body: Any, state: Any, sequences: Any, others: Any
+) -> list[Any]:
     sequences = values(sequences)
 
     def one_pass(step: g.Tensor, *now: Any) -> list[Any]:
@@ -196,7 +215,7 @@ def scan(translator: Translator, body: Any, state: Any, sequences: Any, others: 
 
 
 def _loop(
-    translator: Translator,
+    translator: BaseTranslator,
     body: Any,
     others: Any,
     count: Any,
@@ -204,11 +223,12 @@ def _loop(
     state: Any,
     holds: Any,
 ) -> list[Any]:
-    """The last state, and then what the passes give besides, stacked."""
+    """Record a Loop. Returns the last state, and then the iterations' other results, stacked."""
     effects, size = _effects_of(translator, body, others), len(state)
     resized = translator.findings.setdefault((body, "resized"), [set() for _ in state])
 
     def traced(step: g.Tensor, *now: Any) -> list[Any]:
+        assumptions.enter_loop()
         results = effects.run(lambda: one_pass(step, *now[:size]), now[size:])
         for axes, before, after in zip(resized, now, results):
             axes.update(a for a, (m, n) in enumerate(zip(before.shape, after.shape)) if m != n)
@@ -232,7 +252,7 @@ def _loop(
 
 
 def _with_appends_as_rows(body: torch.fx.GraphModule) -> tuple[Any, list[int]]:
-    """A list that a loop only appends to need not be copied in each pass: Loop stacks the rows."""
+    """The body with its appends to lists turned into rows that Loop stacks, and their positions."""
     if regions.CONVERTED not in body.meta:
         return body, []
     twin, copies = torch.fx.GraphModule(body, torch.fx.Graph()), {}  # type: ignore[var-annotated]
@@ -259,8 +279,15 @@ def _appended_row(before: torch.fx.Node, after: Any) -> torch.fx.Node | None:
     return row.args[0] if is_first_axis and is_alone and earlier.args[0] is before else None
 
 
+def _refine_rows(rows: Any, count: g.Dim, row: Any) -> None:
+    """Give a loop's stack the row sizes known outside it. A loop of known length has rows."""
+    # Until the model is assembled, only the values of a finished body belong to a graph.
+    outer = (all(read.source.ir.graph is None for read in reads_in(size)) for size in row.shape)
+    rows.refine([count, *(size if is_outer else None for size, is_outer in zip(row.shape, outer))])
+
+
 def _after_rows(first: Any, rows: Any) -> Any:
-    """Either may be empty, and its other sizes then say nothing."""
+    """Concatenate two tensors of which either may be empty, with meaningless other sizes."""
     if first.shape[0] == 0:
         return rows
     sizes = [m if g.is_static(m) else g.size_max(m, n) for m, n in zip(first.shape, rows.shape)][1:]

@@ -11,21 +11,22 @@ import onnx_ir as ir
 import onnxscript
 import torch
 
-from onnxscript_ops import torch_adapter
+from onnxscript_ops import torch_compat
 from onnxscript_ops.errors import Refusal
-from onnxscript_ops.graph import Complex, Size, Tensor, dtypes, scripts
+from onnxscript_ops.graph import Complex, Size, Tensor, dtypes
 from onnxscript_ops.graph.context import current
-from onnxscript_ops.graph.foreign import Untyped
-from onnxscript_ops.graph.replay import Replay, Scope
+from onnxscript_ops.importer import scripts
+from onnxscript_ops.importer.foreign import Untyped
+from onnxscript_ops.importer.replay import Replay, Scope
 from onnxscript_ops.registry.calls import leaves, map_leaves
 from onnxscript_ops.translation.conformance import MEND_THE_TRANSLATION, arriving, conform, leaving
 
 
 class Bridge:
-    """Between our values and those of the stock exporter's recorder."""
+    """Converts between our values and those of the stock exporter's recorder."""
 
     def __init__(self) -> None:
-        self.recorder = torch_adapter.stock_recorder(current().opset)
+        self.recorder = torch_compat.stock_recorder(current().opset)
         self._scope: Scope = collections.ChainMap()
         self._replayed = 0
 
@@ -40,12 +41,15 @@ class Bridge:
             x = x.to(torch.float32)
         tensor = leaving(x)
         tensor.annotate()
-        value = torch_adapter.stock_value(self.recorder, tensor.ir)
+        value = torch_compat.stock_value(self.recorder, tensor.ir)
         self._scope[value] = tensor
         return value
 
     def as_ours(self, x: Any) -> Any:
-        """What was recorded so far becomes our own, and passes through lowering as ours does."""
+        """A stock value as ours.
+
+        The nodes recorded so far are imported, and are lowered as ours are.
+        """
         nodes, self._replayed = self.recorder.nodes[self._replayed :], len(self.recorder.nodes)
         replay = Replay({}, scripts.definitions(self.recorder.functions.values()))
         replay.nodes(nodes, self._scope)
@@ -60,7 +64,7 @@ def _recorded(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -
     args, kwargs = map_leaves(own.as_stock, (args, kwargs))
     token = bridge.set(own)
     try:
-        with torch_adapter.stock_recording(own.recorder):
+        with torch_compat.stock_recording(own.recorder):
             returned = function(*args, **kwargs)
     finally:
         bridge.reset(token)

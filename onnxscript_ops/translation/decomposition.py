@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from onnxscript_ops import torch_adapter
+from onnxscript_ops import torch_compat
 from onnxscript_ops.capture import control_flow
+from onnxscript_ops.capture.tracer import interception, recording, sizes
 from onnxscript_ops.errors import Refusal
 from onnxscript_ops.registry.calls import leaves, map_leaves
-from onnxscript_ops.torch_adapter import recording, sizes
+from onnxscript_ops.translation.base import BaseTranslator
 from onnxscript_ops.translation.conformance import conform, unproven_sizes
 from onnxscript_ops.translation.slots import Slot, values
-
-if TYPE_CHECKING:
-    from onnxscript_ops.translation.translator import Translator
 
 
 def _original_view(op: Any) -> Callable[..., Any] | None:
@@ -28,7 +26,7 @@ def _original_view(op: Any) -> Callable[..., Any] | None:
 
 
 def decompose(
-    translator: Translator,
+    translator: BaseTranslator,
     op: Any,
     args: Any,
     kwargs: dict[str, Any],
@@ -36,10 +34,10 @@ def decompose(
     function: Callable[..., Any] | None = None,
 ) -> Any:
     """The call's values by `function`, or else by PyTorch's decomposition, or NotImplemented."""
-    function = function or _original_view(op) or torch_adapter.decomposition(op)
+    function = function or _original_view(op) or torch_compat.decomposition(op)
     if function is None or op in translator.decomposing:
         return NotImplemented
-    traced_kinds = (torch.Tensor, *torch_adapter.SYMBOLS)
+    traced_kinds = (torch.Tensor, *torch_compat.SYMBOLS)
     given = [x for x in leaves((args, kwargs)) if isinstance(x, Slot)]
     slots = list(dict.fromkeys(x for x in given if isinstance(x.fake, traced_kinds)))
     declined = False
@@ -59,11 +57,11 @@ def decompose(
         torch.autocast(*translator.autocast) if translator.autocast else contextlib.nullcontext()
     )
     try:
-        with torch_adapter.faking(translator.fake_mode), autocast:
+        with torch_compat.faking(translator.fake_mode), autocast:
             inputs = [sizes.twin(x.fake, unproven_sizes(x.read(), x.fake)) for x in slots]
-            with conversion.attempt(learns=False) as this, recording.recording(this):
+            with conversion.attempt(learns=False) as this, interception.recording(this):
                 this.ledger.watches_cpp = True
-                module = torch_adapter.trace(call, inputs)
+                module = torch_compat.trace(call, inputs)
     except (Exception, recording.Unconvertible) as error:
         summary = str(error).strip().split("\n")[0]
         raise Refusal("", f"PyTorch's decomposition of it fails: {summary}") from error

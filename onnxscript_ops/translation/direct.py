@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from onnxscript_ops import torch_adapter
+from onnxscript_ops import torch_compat
 from onnxscript_ops.errors import Refusal
 from onnxscript_ops.graph import Complex, Size, Tensor, dtypes, item
 from onnxscript_ops.graph.context import current
-from onnxscript_ops.graph.foreign import Untyped
+from onnxscript_ops.importer.foreign import Untyped
 from onnxscript_ops.registry import declarations
 from onnxscript_ops.registry.calls import leaves, map_leaves
-from onnxscript_ops.torch_adapter import direct_calls
+from onnxscript_ops.torch_compat import direct_calls
 from onnxscript_ops.translation.conformance import SYMBOL_DTYPES, conform
 from onnxscript_ops.translation.slots import Slot, fakes, values
 from onnxscript_ops.translation.translator import Translator
@@ -35,7 +35,7 @@ def call(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     def symbol(size: Any) -> Any:
         if isinstance(size, Size) and size not in symbols:
             symbols[size] = direct_calls.new_size(mode)
-            current().memo[torch_adapter.expression(symbols[size])] = size
+            current().scope.symbols[torch_compat.expression(symbols[size])] = size
         return symbols.get(size, size)
 
     def slot(x: Any) -> Any:
@@ -47,12 +47,12 @@ def call(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not isinstance(x, Tensor | Complex):
             return x
         shape = [symbol(size) for size in x.shape]
-        with torch_adapter.faking(mode):
+        with torch_compat.faking(mode):
             fake = torch.empty(shape, dtype=x.dtype, device="cpu")
         return Slot(conform(x, fake), fake)
 
     args, kwargs = map_leaves(slot, (args, kwargs))
-    with torch_adapter.faking(mode):
+    with torch_compat.faking(mode):
         fake = op(*fakes(args), **fakes(kwargs))
     with declarations.only_our_own(op):
         results = values(Translator(current(), mode).call(op, args, kwargs, fake))
@@ -71,7 +71,10 @@ def _likeness(x: Any) -> Any:
 
 
 def _as_declared(x: Any, kind: str) -> Any:
-    """Scripts and the stock exporter hold numbers and sizes in tensors, and a dtype as ONNX's."""
+    """An argument in the type that its schema declares.
+
+    Scripts and the stock exporter hold numbers and sizes in tensors, and a dtype as ONNX's.
+    """
     if "ScalarType" in kind and isinstance(x, int):
         return dtypes.FROM_ONNX.get(x)  # type: ignore[call-overload]
     if "Tensor" in kind:

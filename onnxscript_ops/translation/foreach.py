@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from onnxscript_ops.registry import aten
+from onnxscript_ops.translation.base import BaseTranslator
 from onnxscript_ops.translation.decomposition import decompose
 from onnxscript_ops.translation.slots import paired
-
-if TYPE_CHECKING:
-    from onnxscript_ops.translation.translator import Translator
 
 
 def applies(op: Any) -> bool:
     return getattr(op, "namespace", "") == "aten" and op.name().startswith("aten::_foreach_")
 
 
-def call(translator: Translator, op: Any, args: Any, kwargs: Any, fake: Any) -> Any:
+def call(translator: BaseTranslator, op: Any, args: Any, kwargs: Any, fake: Any) -> Any:
     function = functools.partial(_on_each, op.overloadpacket.__name__.removeprefix("_foreach_"))
     return paired(decompose(translator, op, args, kwargs, fake, function), fake)
 
@@ -28,7 +26,7 @@ def _powsum(x: torch.Tensor, ord: Any = 2, dtype: Any = None) -> torch.Tensor:
     return (x.to(dtype or x.dtype).abs() ** ord).sum()
 
 
-#: Where ATen has no operator of the same name and arguments.
+#: The functions for which ATen has no operator of the same name and arguments.
 _OTHERS: dict[str, Any] = {
     "copy": lambda x, source, non_blocking=False: x.clone().copy_(source),
     "maximum": aten.clamp_min,

@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from onnxscript_ops import torch_adapter
+from onnxscript_ops import torch_compat
 from onnxscript_ops.errors import Refusal
 from onnxscript_ops.translation import control_flow
+from onnxscript_ops.translation.base import BaseTranslator
 from onnxscript_ops.translation.conformance import conform, doubting_constant_sizes
 from onnxscript_ops.translation.decomposition import decompose
 from onnxscript_ops.translation.slots import Slot, paired
 
-if TYPE_CHECKING:
-    from onnxscript_ops.translation.translator import Translator
 
-
-def call(translator: Translator, op: Any, args: Any, kwargs: Any, fake: Any) -> Any:
+def call(translator: BaseTranslator, op: Any, args: Any, kwargs: Any, fake: Any) -> Any:
     if op.name() in _REGIONS:
         return _REGIONS[op.name()](translator, *args, **kwargs)
-    if writing := torch_adapter.writing_to_clones(op):
+    if writing := torch_compat.writing_to_clones(op):
         return paired(decompose(translator, op, args, kwargs, fake, writing), fake)
     if op.name() not in _CONTROL_FLOW:
         raise Refusal("", "it has no translation", "use torch.cond, while_loop, scan or map")
@@ -30,12 +28,12 @@ def call(translator: Translator, op: Any, args: Any, kwargs: Any, fake: Any) -> 
         return [None if x is None else Slot(conform(x, like), like) for x, like in pairs]
 
 
-def _grad_region(translator: Translator, enabled: bool, body: Any, *inputs: Slot) -> Any:
+def _grad_region(translator: BaseTranslator, enabled: bool, body: Any, *inputs: Slot) -> Any:
     return translator.walk(body, inputs, inline=True)
 
 
 def _autocast_region(
-    translator: Translator,
+    translator: BaseTranslator,
     device: str,
     dtype: Any,
     enabled: bool,
@@ -54,11 +52,11 @@ def _autocast_region(
         translator.autocast = outer
 
 
-def _invoke(translator: Translator, body: Any, identifier: str, *inputs: Slot) -> Any:
+def _invoke(translator: BaseTranslator, body: Any, identifier: str, *inputs: Slot) -> Any:
     return translator.walk(body, inputs, inline=True)
 
 
-def _map(translator: Translator, body: Any, sequences: Any, others: Any) -> Any:
+def _map(translator: BaseTranslator, body: Any, sequences: Any, others: Any) -> Any:
     return control_flow.scan(translator, body, [], sequences, others)
 
 

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from onnxscript_ops import graph as g
-from onnxscript_ops import torch_adapter
+from onnxscript_ops import torch_compat
 from onnxscript_ops.errors import Refusal
 from onnxscript_ops.registry import aten
 from onnxscript_ops.registry.calls import leaves
 from onnxscript_ops.translation.aliasing import overlaps_itself
+from onnxscript_ops.translation.base import BaseTranslator
 from onnxscript_ops.translation.conformance import conform
 from onnxscript_ops.translation.slots import fakes
-
-if TYPE_CHECKING:
-    from onnxscript_ops.translation.translator import Translator
 
 _FILLS = ("fill", "index_fill", "index_put", "masked_fill", "zero")
 _TENSOR_OPTIONS = ("dtype", "layout", "device", "pin_memory")
@@ -25,8 +23,8 @@ _TENSOR_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 
 def may_write(op: Any) -> bool:
     """Whether a call can matter although nothing uses its result."""
-    if not hasattr(op, "_schema") or isinstance(op, torch_adapter.HigherOrderOperator):
-        return isinstance(op, torch_adapter.HigherOrderOperator)
+    if not hasattr(op, "_schema") or isinstance(op, torch_compat.HigherOrderOperator):
+        return isinstance(op, torch_compat.HigherOrderOperator)
     # These update their running statistics, although their schemas do not say so.
     return op._schema.is_mutable or "batch_norm" in op.name() or "instance_norm" in op.name()
 
@@ -61,7 +59,7 @@ def functional_form(op: Any) -> Any:
 
 
 def call_in_place(
-    translator: Translator, op: Any, args: Any, kwargs: dict[str, Any], fake: Any
+    translator: BaseTranslator, op: Any, args: Any, kwargs: dict[str, Any], fake: Any
 ) -> Any:
     """Translate an operator that has a functional form. Returns the slots that it wrote."""
     functional = functional_form(op)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from onnxscript_ops.registry.calls import map_leaves
 
 _serial = itertools.count()
-#: Inside a subgraph: what each slot held before it.
+#: What each slot held before the subgraph that is being translated.
 _journal: contextvars.ContextVar[dict[Slot, tuple[Any, int, Any]] | None] = contextvars.ContextVar(
     "journal", default=None
 )
@@ -27,7 +27,7 @@ class View(NamedTuple):
     derive: Callable[[], Any]
     #: The base's value, after the given value is written to the view.
     absorb: Callable[[Any], Any]
-    #: Whether two of its elements may be one in memory.
+    #: Whether two of the view's elements may share memory.
     overlaps: bool = False
 
 
@@ -42,9 +42,9 @@ class Slot:
         #: On a root, the number of writes. On a view, that number when its value was derived.
         self.version: int = 0 if view is None else self.root.version
         self.serial = next(_serial)
-        #: For messages: its name, or the operator and the arguments that gave it.
+        #: The slot's name, or the operator and the arguments that gave it.
         self.call: Any = None
-        #: That of the last check which its value is computed after.
+        #: The token of the last check that the value is computed after.
         self.token: Any = None
 
     def read(self) -> Any:
@@ -77,7 +77,10 @@ class Slot:
 
 @contextlib.contextmanager
 def subgraph_scope() -> Iterator[Callable[[], list[Slot]]]:
-    """Slots are left as they were. Yields what lists the earlier roots that have been written."""
+    """Restore the slots on leaving.
+
+    Yields a function that lists the earlier roots that were written.
+    """
     journal: dict[Slot, tuple[Any, int, Any]] = {}
     first, entered = next(_serial), _journal.set(journal)
 

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from onnxscript_ops import origin, torch_adapter
+from onnxscript_ops import origin, torch_compat
+from onnxscript_ops.capture.tracer.recording import GUESSED, SQUEEZES
 from onnxscript_ops.errors import WRITE_A_TRANSLATION, Refusal, Unsupported
 from onnxscript_ops.graph import constant, convert
-from onnxscript_ops.graph.builder import Builder
 from onnxscript_ops.registry import aten, calls
 from onnxscript_ops.registry.declarations import lookup
-from onnxscript_ops.torch_adapter.recording import GUESSED, SQUEEZES
 from onnxscript_ops.translation import (
     aliasing,
     assumptions,
@@ -24,6 +23,7 @@ from onnxscript_ops.translation import (
     mutation,
     user_writes,
 )
+from onnxscript_ops.translation.base import UNKNOWN, BaseTranslator
 from onnxscript_ops.translation.conformance import (
     conform,
     doubting_constant_sizes,
@@ -34,33 +34,9 @@ from onnxscript_ops.translation.constant_calls import fold
 from onnxscript_ops.translation.decomposition import decompose
 from onnxscript_ops.translation.slots import Slot, fakes, paired, values
 
-_UNKNOWN = object()
 
-
-class Translator:
+class Translator(BaseTranslator):
     """Turns calls on slots into nodes, and keeps a list of the calls that were refused."""
-
-    def __init__(
-        self,
-        builder: Builder,
-        fake_mode: Any,
-        table: Mapping[Any, Callable[..., Any]] | None = None,
-    ) -> None:
-        self.builder, self.fake_mode, self.table = builder, fake_mode, table or {}
-        #: Set for a program that was loaded from a file: its fake tensors share no storage.
-        self.aliases_unknown = False
-        self.autocast: tuple[str, torch.dtype] | None = None
-        self.decomposing: list[Any] = []
-        self.refused: dict[tuple[str, str], Unsupported] = {}
-        self.first_error: Exception | None = None
-        #: Told the name and the slots of each node that runs exactly once.
-        self.observe: Callable[[str, Any], None] = lambda name, slots: None
-        self._observed = True
-        #: The node that is being translated.
-        self.node: torch.fx.Node | None = None
-        self.has_writes = False
-        #: For each body of a branch or a loop, what an earlier pass over it has found.
-        self.findings: dict[Any, Any] = {}
 
     def walk(
         self,
@@ -70,11 +46,6 @@ class Translator:
         inline: bool = False,
         wanted: Sequence[int] | None = None,
     ) -> Any:
-        """Translate a graph, given the slots of its placeholders. Returns those of its outputs.
-
-        The nodes of an `inline` graph are named in the metadata; others go by the call around them.
-        `wanted` picks outputs by position.
-        """
         graph, enclosing, was_observed = module.graph, self.builder.origin, self._observed
         slots = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
         outputs: Any = graph.output_node().args[0]
@@ -120,8 +91,11 @@ class Translator:
     def _unless_sizes_are_needed(
         self, op: Any, args: Any, kwargs: Any, fake: Any, unproven: list[Slot]
     ) -> Any:
-        """If a call is refused, PyTorch's constant sizes are taken on, under a check."""
-        if unproven and not isinstance(op, torch_adapter.HigherOrderOperator):
+        """Try a call.
+
+        If it is refused, take on PyTorch's constant sizes under a check, for a retry.
+        """
+        if unproven and not isinstance(op, torch_compat.HigherOrderOperator):
             try:
                 return self.call(op, args, kwargs, fake)
             except Exception:
@@ -135,7 +109,7 @@ class Translator:
         return Slot(constant(held), self.fake_mode.from_tensor(held, static_shapes=True))
 
     def attempt(self, op: Any, args: Any, kwargs: Any, fake: Any) -> Any:
-        """As `call`, but a refusal is noted, so that one error can list them all."""
+        """`call`, with a refusal noted and not raised, so that one error can list them all."""
         try:
             return self.call(op, args, kwargs, fake)
         except Exception as error:
@@ -152,8 +126,9 @@ class Translator:
         return paired(placeholder(fake), fake)
 
     def call(self, op: Any, args: Any, kwargs: Any, fake: Any) -> Any:
-        """The slots for a call's results."""
-        if isinstance(op, torch_adapter.HigherOrderOperator):
+        if op in SQUEEZES and self.node is not None and self.node.target is op:
+            assumptions.check_rank(self.node, *args, **kwargs)
+        if isinstance(op, torch_compat.HigherOrderOperator):
             if op not in self.table:
                 return higher_order.call(self, op, args, kwargs, fake)
         elif user_writes.applies(self, op):
@@ -164,20 +139,13 @@ class Translator:
             if hasattr(op, "_schema") and op._schema.is_mutable and not lookup(op, False):
                 if mutation.functional_form(op) is not None:
                     return mutation.call_in_place(self, op, args, dict(kwargs), fake)
-        if op in SQUEEZES and self.node is not None and self.node.target is op:
-            assumptions.check_rank(self.node, *args, **kwargs)
         if op is aten.as_strided.default:
             args, kwargs = _on_whole_storage(args, kwargs), {}
         result = self.compute(op, args, kwargs, fake)
         return aliasing.with_aliases(self, op, args, kwargs, result, fake)
 
-    def fake_result(self, op: Any, args: Any, kwargs: Any) -> Any:
-        with torch_adapter.faking(self.fake_mode):
-            return op(*fakes(args), **fakes(kwargs))
-
-    def compute(self, op: Any, args: Any, kwargs: Any, fake: Any = _UNKNOWN) -> Any:
-        """The values of a call's results."""
-        if fake is _UNKNOWN:
+    def compute(self, op: Any, args: Any, kwargs: Any, fake: Any = UNKNOWN) -> Any:
+        if fake is UNKNOWN:
             fake = self.fake_result(op, args, kwargs)
         if op in self.table:
             return custom.call(self.table[op], values(args), values(kwargs), fake)
@@ -185,7 +153,7 @@ class Translator:
             if (translation := lookup(op, False)) is None:
                 raise Refusal("", "it has no translation")
             return conform(translation.function(*values(args)), fake)
-        if self.autocast and torch_adapter.is_autocast(op, self.autocast[0]):
+        if self.autocast and torch_compat.is_autocast(op, self.autocast[0]):
             args = calls.map_leaves(lambda x: self._autocast(x, fake), args)
         positional, named = values(args), values(kwargs)
         if (
@@ -210,13 +178,13 @@ class Translator:
         raise Refusal("", f"{subject} has no translation{kind}")
 
     def _autocast(self, x: Any, result: Any) -> Any:
-        """Autocast gives every floating argument, float64 aside, the result's dtype."""
+        """An argument as autocast casts it: a float other than float64 takes the result's dtype."""
         dtype = next(calls.leaves(result)).dtype
         if not isinstance(x, Slot) or not isinstance(x.fake, torch.Tensor):
             return x
         if not x.fake.is_floating_point() or x.fake.dtype in (dtype, torch.float64):
             return x
-        with torch_adapter.faking(self.fake_mode):
+        with torch_compat.faking(self.fake_mode):
             fake = x.fake.to(dtype)
         return Slot(convert(x.read(), dtype), fake)
 
@@ -237,12 +205,12 @@ def needed(graph: torch.fx.Graph, outputs: Any = None) -> list[torch.fx.Node]:
 
 
 def _on_whole_storage(args: Any, kwargs: Any) -> list[Any]:
-    """`as_strided` addresses the storage, of which its argument may see only a part."""
+    """The arguments of `as_strided` on the root tensor, since it addresses the whole storage."""
     x, size, stride, offset = calls.by_name(aten.as_strided.default, args, kwargs).values()
     if x.root.fake.dtype != x.fake.dtype:
         raise Refusal("self", "it is a view of another dtype", "clone it first")
     if offset is None:
-        offset = torch_adapter.expression(x.fake.storage_offset())
+        offset = torch_compat.expression(x.fake.storage_offset())
         if not isinstance(offset, int):
             raise Refusal("storage_offset", "the view's own is dynamic", "pass it, or clone first")
     return [x.root, size, stride, offset]

@@ -5,22 +5,20 @@ A graph's values cannot change, so it returns the operator's results and then wh
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from onnxscript_ops.errors import Refusal
 from onnxscript_ops.registry.calls import by_name, leaves
 from onnxscript_ops.registry.declarations import lookup
+from onnxscript_ops.translation.base import BaseTranslator
 from onnxscript_ops.translation.conformance import MEND_THE_TRANSLATION
 from onnxscript_ops.translation.mutation import written_arguments
 from onnxscript_ops.translation.slots import Slot, fakes, paired
 
-if TYPE_CHECKING:
-    from onnxscript_ops.translation.translator import Translator
 
-
-def applies(translator: Translator, op: Any) -> bool:
+def applies(translator: BaseTranslator, op: Any) -> bool:
     if not hasattr(op, "_schema") or not op._schema.is_mutable or torch.Tag.inplace_view in op.tags:
         return False
     if op in translator.table:
@@ -30,7 +28,7 @@ def applies(translator: Translator, op: Any) -> bool:
     return translation is not None and not module.startswith("onnxscript_ops.")
 
 
-def call(translator: Translator, op: Any, args: Any, kwargs: Any, fake: Any) -> Any:
+def call(translator: BaseTranslator, op: Any, args: Any, kwargs: Any, fake: Any) -> Any:
     """The slots for the call's results, after its writes are done."""
     given, names, returns = by_name(op, args, kwargs), written_arguments(op), op._schema.returns
     written = [x for x in leaves([given[name] for name in names]) if isinstance(x, Slot)]

@@ -13,15 +13,16 @@ import onnx_ir as ir
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
-from onnxscript_ops import torch_adapter
+from onnxscript_ops import torch_compat
+from onnxscript_ops.capture.tracer.session import SELF_CONTAINED
 from onnxscript_ops.errors import ExportError, Refusal
-from onnxscript_ops.graph import Complex, Dim, Size, Tensor, checks, constant, op
+from onnxscript_ops.graph import Complex, Tensor, checks, constant, labels, op
 from onnxscript_ops.graph.builder import Builder
+from onnxscript_ops.importer import scripts
 from onnxscript_ops.registry import aten
 from onnxscript_ops.registry.calls import leaves
-from onnxscript_ops.torch_adapter import symbols
-from onnxscript_ops.torch_adapter.tracing import SELF_CONTAINED
-from onnxscript_ops.translation import assumptions
+from onnxscript_ops.torch_compat import symbols
+from onnxscript_ops.translation import arguments, input_sizes
 from onnxscript_ops.translation.conformance import arriving, keep_to_our_sizes, leaving
 from onnxscript_ops.translation.slots import Slot, values
 from onnxscript_ops.translation.translator import Translator
@@ -30,8 +31,7 @@ from onnxscript_ops.translation.translator import Translator
 @dataclasses.dataclass
 class Translated:
     model: ir.Model
-    #: The inputs and buffers that the program writes to.
-    written: list[str]
+    written_inputs: list[str]
 
 
 def translate(
@@ -43,30 +43,27 @@ def translate(
     checked: bool = True,
     on_node: Callable[[], Any] = lambda: None,
 ) -> Translated:
-    translator = Translator(builder, torch_adapter.fake_mode_of(program.graph), table)
-    written_storages = torch_adapter.written_storages(program.graph_module)
+    translator = Translator(builder, torch_compat.fake_mode_of(program.graph), table)
+    written_storages = torch_compat.written_storages(program.graph_module)
     translator.has_writes = bool(written_storages)
     translator.aliases_unknown = not just_captured and translator.has_writes
-    guards = program.graph_module.meta.get(SELF_CONTAINED)
 
     def observe(name: str, slots: Any) -> None:
         _mark_results(name, slots)
         on_node()
 
     translator.observe = observe
-    with builder.recording():
+    with scripts.recording(builder):
         builder.origin = {"aten_op": "input", "module": "", "source": "", "fx_node": ""}
         if not checked:
             checks.switch_off()
-        if guards is not None:
+        if program.graph_module.meta.get(SELF_CONTAINED) is not None:
             keep_to_our_sizes()
-        elif (env := translator.fake_mode.shape_env) is not None:
-            guards = list(symbols.guards(env, of_kernels=just_captured))
         inputs, slots = _inputs(program, builder)
         if translator.has_writes:
             _tie_views(translator, program, slots, written_storages)
         try:
-            assumptions.check_formulas(guards or (), _input_sizes(slots.values()))
+            _check_inputs(program, slots.values(), just_captured)
         except Refusal as refusal:
             raise ExportError(
                 f"The program cannot be exported: {refusal}; {refusal.way_out}."
@@ -80,11 +77,12 @@ def translate(
         for spec, result in zip(program.graph_signature.output_specs, results, strict=True):
             if spec.kind != OutputKind.USER_OUTPUT:
                 written += [spec.target] if spec.target else []
-            elif result is not None:
+            elif not isinstance(values(result), str | None):
                 named.append((spec.arg.name or "output", result))
         builder.origin = {**builder.origin, "aten_op": "output"}
         model = assemble(builder, inputs, named)
-    return Translated(model, written)
+    given = set(program.graph_signature.user_inputs)
+    return Translated(model, [name for name in dict.fromkeys(written) if name in given])
 
 
 def raise_refusals(translator: Translator) -> None:
@@ -103,7 +101,6 @@ def _inputs(
     slots: dict[str, Any] = {}
     stored = {**program.state_dict, **program.constants}
     tied: dict[Any, Slot] = {}
-    declared: dict[Any, Dim] = {}
     placeholders = program.graph.find_nodes(op="placeholder")
     for spec, node in zip(program.graph_signature.input_specs, placeholders, strict=True):
         fake, name = node.meta.get("val"), spec.target or node.name
@@ -114,9 +111,9 @@ def _inputs(
             )
         try:
             if spec.kind == InputKind.USER_INPUT:
-                slots[name] = _user_input(node.name, fake, inputs, declared)
+                slots[name] = _user_input(node.name, fake, inputs)
             elif isinstance(contents := stored.get(spec.target or ""), torch.Tensor):
-                key = _identity(contents)
+                key = identity_of_weight(contents)
                 if key not in tied:
                     tied[key] = Slot(_stored(builder, contents, name, spec.kind), fake)
                 slots[name] = Slot(tied[key].read(), fake)
@@ -131,9 +128,9 @@ def _inputs(
     return inputs, slots
 
 
-def _identity(contents: torch.Tensor) -> Any:
-    """Equal for tied weights."""
-    if torch_adapter.is_fake(contents):
+def identity_of_weight(contents: torch.Tensor) -> Any:
+    """A key that is equal for tied weights."""
+    if torch_compat.is_fake(contents):
         return id(contents)
     return (
         contents.data_ptr(),
@@ -144,35 +141,33 @@ def _identity(contents: torch.Tensor) -> Any:
     )
 
 
-def _user_input(name: str, fake: Any, inputs: list[ir.Value], declared: dict[Any, Dim]) -> Any:
-    """`declared` holds the size of each Dim so far."""
-    if not isinstance(fake, (torch.Tensor, *torch_adapter.SYMBOLS)):
+def _user_input(name: str, fake: Any, inputs: list[ir.Value]) -> Slot:
+    if not isinstance(fake, (torch.Tensor, *torch_compat.SYMBOLS)):
         return Slot(fake, fake)
     inputs.append(ir.Value(name=name))
-    value = arriving(inputs[-1], fake)
-    if isinstance(value, Tensor) and isinstance(fake, torch.Tensor):
-        value.refine(
-            [
-                declared.setdefault(symbols.axis_identity(size), ours)
-                if isinstance(ours, Size)
-                else ours
-                for size, ours in zip(fake.shape, value.shape)
-            ]
-        )
+    value = arriving(inputs[-1], fake, is_input=True)
+    for size, ours in zip(fake.shape, value.shape) if isinstance(fake, torch.Tensor) else ():
+        if isinstance(size, torch.SymInt) and (label := symbols.axis_label(size)):
+            labels.declare(ours, label, symbols.example(size) or 0)
     return Slot(value, fake)
 
 
-def _input_sizes(slots: Iterable[Any]) -> dict[Any, Dim]:
-    """Our size for each of PyTorch's symbols."""
-    sizes = {}
-    for slot in (slot for slot in slots if slot is not None):
-        is_tensor = isinstance(slot.fake, torch.Tensor)
-        for size, ours in (
-            zip(slot.fake.shape, slot.read().shape) if is_tensor else [(slot.fake, slot.read())]
-        ):
-            if isinstance(size, torch.SymInt):
-                sizes[size.node._expr] = ours
-    return sizes
+def _check_inputs(
+    program: torch.export.ExportedProgram, slots: Iterable[Slot], just_captured: bool
+) -> None:
+    """Check what the program assumes about its inputs, and has no node for."""
+    specs = zip(program.graph_signature.input_specs, slots, strict=True)
+    given = [slot for spec, slot in specs if spec.kind == InputKind.USER_INPUT]
+    if (guards := program.graph_module.meta.get(SELF_CONTAINED)) is not None:
+        return input_sizes.check_guards(guards, given)
+    if (env := torch_compat.fake_mode_of(program.graph).shape_env) is None:
+        return
+    input_sizes.check_guards(symbols.guards(env, of_kernels=just_captured), given)
+    input_sizes.check_ranges(program, given)
+    if not any(env.var_to_sources.values()):  # it was loaded from a file
+        input_sizes.check_stored_guards(program, dict(zip(arguments.paths(program), given)))
+    if not just_captured:
+        input_sizes.warn_of_small_sizes(program, given)
 
 
 def _tie_views(
@@ -182,20 +177,20 @@ def _tie_views(
     stored, groups = {**program.state_dict, **program.constants}, collections.defaultdict(list)
     for name, slot in slots.items():
         if slot is not None and isinstance(contents := stored.get(name), torch.Tensor):
-            groups[torch_adapter.storage_of(contents)].append(name)
+            groups[torch_compat.storage_of(contents)].append(name)
     for names in (names for names in groups.values() if len(names) > 1):
-        if not any(torch_adapter.storage_of(slots[name].fake) in written for name in names):
+        if not any(torch_compat.storage_of(slots[name].fake) in written for name in names):
             continue
         spans = {name: _span(stored[name]) for name in names}
         whole = max(names, key=lambda name: (len(spans[name]), stored[name].is_contiguous()))
         for name in (name for name in names if name != whole):
             x, base = stored[name], slots[whole]
-            if _identity(x) == _identity(stored[whole]):
+            if identity_of_weight(x) == identity_of_weight(stored[whole]):
                 slots[name] = base
             elif spans[whole].start <= spans[name].start and spans[name].stop <= spans[whole].stop:
-                arguments = [base, list(x.shape), list(x.stride()), x.storage_offset()]
-                fake = translator.fake_result(aten.as_strided.default, arguments, {})
-                slots[name] = translator.attempt(aten.as_strided.default, arguments, {}, fake)
+                operands = [base, list(x.shape), list(x.stride()), x.storage_offset()]
+                fake = translator.fake_result(aten.as_strided.default, operands, {})
+                slots[name] = translator.attempt(aten.as_strided.default, operands, {}, fake)
         apart = sorted(
             (n for n in names if slots[n].root is slots[n]), key=lambda n: spans[n].start
         )
@@ -214,7 +209,7 @@ def _span(x: torch.Tensor) -> range:
 
 
 def _stored(builder: Builder, contents: torch.Tensor, name: str, kind: InputKind) -> Any:
-    if torch_adapter.is_fake(contents):  # its data is to come from ONNXProgram.apply_weights
+    if torch_compat.is_fake(contents):  # its data is to come from ONNXProgram.apply_weights
         return builder.weight(
             torch.empty(contents.shape, dtype=contents.dtype, device="meta"), name
         )

@@ -73,6 +73,7 @@ def image(x):
 
 
 @pytest.mark.parametrize("name", ENERGIES)
+@pytest.mark.slow
 def test_autograd_grad(name):
     check(gradient(ENERGIES[name]), 5, 4)
 

@@ -93,6 +93,7 @@ def test_objects_as_outputs_and_their_keys():
     ("family", "settings"), [("Llama", {}), ("Mistral", {"sliding_window": 64})]
 )
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_cache_goes_in_and_comes_out(family, settings):
     import transformers
 

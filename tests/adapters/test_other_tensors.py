@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 from torch import nn, randn, tensor
+from torch.jit._script import script
+from torch.jit._trace import trace
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
 from torch.testing import assert_close
@@ -60,6 +62,14 @@ def test_the_data_of_a_packed_sequence():
     support.check(model, randn(5, 3, 3), tensor([5, 3, 2]), dynamic=[BOTH, ROWS], replay=replay)
 
 
+def test_lengths_in_a_list_leave_the_batch_dynamic():
+    def model(x, lengths):
+        return pad_packed_sequence(pack_padded_sequence(x, lengths.data.tolist(), True))
+
+    replay = [(randn(2, 7, 3), tensor([6, 1]))]
+    support.check(model, randn(3, 5, 3), tensor([5, 3, 2]), dynamic=[BOTH, ROWS], replay=replay)
+
+
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_pad_sequence_of_pieces_that_the_data_sizes(side):
     def model(x, counts):
@@ -83,8 +93,8 @@ def test_other_ways_to_pack(how):
     model, example = Model().eval(), (randn(5, 3, 3), tensor([2, 5, 3]))
     given = {
         "from a list": lambda: lambda x, lengths: model(x, lengths.tolist()),
-        "scripted": lambda: torch.jit.script(model),
-        "traced": lambda: torch.jit.trace(model, example),
+        "scripted": lambda: script(model),
+        "traced": lambda: trace(model, example),
     }[how]()
     other = randn(5, 3, 3), tensor([4, 1, 2])
     assert_close(export(given, example)(*other), model(*other))
@@ -185,6 +195,17 @@ def test_data_is_read_written_and_set():
 def test_checkpointing(reentrant):
     layer = nn.Linear(3, 3)
     check_rows(lambda x: checkpoint(layer, x, use_reentrant=reentrant), 2, 3)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided], ids=str)
+def test_a_nested_tensor_from_a_list(layout):
+    def model(x):
+        nested = torch.nested.nested_tensor([x, x[::2] + 1, x[:1]], layout=layout).relu()
+        return nested.to_padded_tensor(-1.0), *nested.unbind()
+
+    others = [[randn(1, 3)], [randn(8, 3)]]
+    support.check(model, randn(5, 3), replay=others, dynamic=[{0: support.DYNAMIC}])
 
 
 def test_a_jagged_tensor_inside_forward():

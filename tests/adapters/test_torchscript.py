@@ -1,4 +1,7 @@
-"""TorchScript: modules, children and helpers, scripted or traced."""
+"""TorchScript: modules, children and helpers, scripted or traced.
+
+PyTorch 2.16 has the functions that make them only in private modules.
+"""
 
 import io
 from typing import NamedTuple
@@ -7,6 +10,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn, randn
+from torch.jit._freeze import freeze
+from torch.jit._script import script
+from torch.jit._serialization import load, save
+from torch.jit._trace import trace
 from torch.testing import assert_close
 
 from onnxscript_ops import export
@@ -36,8 +43,8 @@ class Network(nn.Module):
 
 
 def reloaded(module):
-    torch.jit.save(module, file := io.BytesIO())
-    return torch.jit.load(io.BytesIO(file.getvalue()))
+    save(module, file := io.BytesIO())
+    return load(io.BytesIO(file.getvalue()))
 
 
 def check(model, eager, example, other):
@@ -57,9 +64,9 @@ class Flat(Network):
 @pytest.mark.parametrize(
     "compiled",
     [
-        lambda model, x: torch.jit.script(model),
-        lambda model, x: reloaded(torch.jit.script(model)),
-        lambda model, x: torch.jit.freeze(torch.jit.script(model)),
+        lambda model, x: script(model),
+        lambda model, x: reloaded(script(model)),
+        lambda model, x: freeze(script(model)),
     ],
 )
 def test_a_scripted_model(compiled):
@@ -72,12 +79,12 @@ def test_a_scripted_model(compiled):
 @pytest.mark.parametrize("saved", [False, True])
 def test_a_traced_model_keeps_its_sizes_dynamic(saved):
     model, x = Flat().eval(), randn(3, 2, 7)
-    traced = torch.jit.trace(model, x, check_trace=False)
+    traced = trace(model, x, check_trace=False)
     check(reloaded(traced) if saved else traced, model, x, randn(5, 2, 7))
 
 
 def test_a_child_keeps_its_weights_names_and_its_place():
-    child = torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.GELU()))
+    child = script(nn.Sequential(nn.Linear(4, 4), nn.GELU()))
     model = nn.Sequential(child, nn.Linear(4, 2), nn.Linear(2, 4), child).eval()
     program = check(model, model, randn(2, 4), randn(3, 4))
     assert {"0.0.bias", "3.0.bias"} & set(program.model.graph.initializers)
@@ -93,8 +100,8 @@ def gate(x, sizes: list[int], scale: float | None = None):
 
 
 def test_helpers_and_modules_that_are_no_children():
-    helper, layer = torch.jit.script(gate), torch.jit.script(nn.Linear(2, 3))
-    traced = torch.jit.trace(lambda x: x.view(x.size(0), 1, -1).cos(), randn(2, 3))
+    helper, layer = script(gate), script(nn.Linear(2, 3))
+    traced = trace(lambda x: x.view(x.size(0), 1, -1).cos(), randn(2, 3))
 
     def model(x):
         return traced(layer(helper(x, [2, 2], scale=3.0)))
@@ -104,5 +111,5 @@ def test_helpers_and_modules_that_are_no_children():
 
 
 def test_named_tuples_name_the_outputs():
-    program = export(torch.jit.script(Network().eval()), randn(3, 2, 7), output_names="keys")
+    program = export(script(Network().eval()), randn(3, 2, 7), output_names="keys")
     assert [x.name for x in program.model.graph.outputs] == ["pooled", "parts.0", "parts.1"]

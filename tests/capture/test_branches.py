@@ -1,7 +1,8 @@
-"""Python's branches keep both sides."""
+"""Python's branches keep both arms."""
 
 import dataclasses
 import functools
+import io
 import math
 import types
 
@@ -27,7 +28,7 @@ def test_the_truth_of_a_size(x):
 
 
 @equal_at(BOTH, has=["Where"], lacks=["If"])
-def test_cheap_sides_need_no_if(x):
+def test_cheap_arms_need_no_if(x):
     return x * 2 if x.sum() > 0 else -x
 
 
@@ -50,14 +51,14 @@ def test_and_or_not(x):
 
 
 @equal_at(rows(4, 0, 1))
-def test_a_side_that_would_fail_on_the_other_inputs(x):
+def test_an_arm_that_would_fail_on_the_other_inputs(x):
     if x.numel() == 0:
         return x.new_zeros(3)
     return x.max(0).values
 
 
 @equal_at(rows(0, 4, 1))
-def test_a_side_that_would_fail_on_the_example(x):
+def test_an_arm_that_would_fail_on_the_example(x):
     return x[-1] if len(x) else x.new_zeros(3)
 
 
@@ -68,7 +69,7 @@ def test_a_decoder_traced_at_one_token(x):
 
 
 @equal_at(rows(3, 8, 20))
-def test_the_sides_give_numbers(x):
+def test_the_arms_give_numbers(x):
     n = x.shape[0]
     if n < 5:
         step, gain = 1, 0.5
@@ -91,7 +92,7 @@ def test_membership_and_shapes(x):
 
 
 @equal_at(BOTH)
-def test_a_side_writes_in_place(x):
+def test_an_arm_writes_in_place(x):
     y = x * 1
     view = y[0]
     if x.mean() < 0:
@@ -107,7 +108,7 @@ class Scores:
 
 
 @equal_at(BOTH)
-def test_the_sides_write_to_objects(x):
+def test_the_arms_write_to_objects(x):
     found, scores, items = {"a": x}, Scores(x, 1.0), [x, x]
     if x.sum() > 0:
         found["a"], scores.weight = x.exp(), 2.5
@@ -117,7 +118,7 @@ def test_the_sides_write_to_objects(x):
 
 
 @equal_at(BOTH)
-def test_the_sides_fill_a_list_differently(x):
+def test_the_arms_fill_a_list_differently(x):
     parts = [x]
     if x.sum() > 0:
         parts.append(x * 2)
@@ -125,7 +126,7 @@ def test_the_sides_fill_a_list_differently(x):
 
 
 @equal_at(rows(4, 5, 1))
-def test_none_on_one_side(x):
+def test_none_on_one_arm(x):
     mask = None
     if x.shape[0] % 2:
         mask = torch.ones_like(x).tril()
@@ -164,7 +165,7 @@ def test_hooks_that_the_model_adds_are_undone_with_its_other_changes():
 
 
 @equal_at(rows(4, 5))
-def test_none_on_one_side_inside_a_loop(x):
+def test_none_on_one_arm_inside_a_loop(x):
     is_odd, size = False, None
     if x.shape[0] % 2:
         is_odd = True
@@ -261,7 +262,7 @@ def test_a_branch_inside_torch_cond(x):
 
 
 @stops_at_last(signs(0.5, 0.1, 2))
-def test_a_side_that_raises_is_a_check(x):
+def test_an_arm_that_raises_is_a_check(x):
     if x.max() > 1:
         raise ValueError("not probabilities")
     return x.logit()
@@ -285,7 +286,7 @@ def test_a_distribution_validates_its_arguments(x):
 
 
 @stops_at_last([*rows(2, 4, 6), *rows(7)])
-def test_a_check_inside_a_side(x):
+def test_a_check_inside_an_arm(x):
     if x.shape[0] > 4:
         assert x.shape[0] % 2 == 0
         return x[::2]
@@ -306,30 +307,30 @@ def test_code_without_source_is_checked(x):
 
 
 def test_the_cost_is_linear_in_the_number_of_branches():
-    passes = []
+    calls = io.StringIO()  # a list would be put back as it was
 
     def model(x):
-        passes.append(None)
+        calls.write(".")
         for threshold in range(24):
             if x.sum() > threshold:
                 x = x.sin().cumsum(0)
         return x
 
     program, feeds = exported(model, signs(1, 30, -1))
-    assert len(passes) <= 2 and support.op_types(program)["If"] == 24
+    assert len(calls.getvalue()) <= 3 and support.op_types(program)["If"] == 24
     for args in feeds:
         assert_equal(program, model, args)
 
 
 def test_a_plain_model_is_captured_once_and_no_function_stays_rewritten():
-    passes = []
+    calls = io.StringIO()  # a list would be put back as it was
 
     def plain(x):
-        passes.append(None)
+        calls.write(".")
         return x.view(x.shape[0] * 3) if x.ndim == 2 else x
 
     exported(plain, rows(1, 4))
-    assert len(passes) == 1
+    assert calls.getvalue() == ".."  # the real run, and one trace
 
     def deciding(x):
         return x + 1 if x.sum() > 0 else x
@@ -393,7 +394,7 @@ def _scaled(x, factor):
 
 
 @equal_at(rows(6, 3, 1))
-def test_a_side_that_validates_the_type_of_a_size(x):
+def test_an_arm_that_validates_the_type_of_a_size(x):
     if x.shape[0] > 1:
         if x.shape[0] > 4:
             x = _scaled(x, x.shape[0] / 2)

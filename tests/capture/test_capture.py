@@ -102,10 +102,10 @@ def test_an_inference_tensor_that_the_model_writes_is_left_as_it_was():
         def forward(self, x):
             return x + self.count.add_(1)
 
-    with torch.inference_mode(), pytest.warns(UserWarning, match="writes to count"):
+    with torch.inference_mode():
         model = Counter()
         model.count = torch.zeros(2)
-        program = export(model, torch.ones(2))
+        program = export(model, torch.ones(2), state=False)
     assert_close(model.count, torch.zeros(2))
     assert_close(program(torch.ones(2))[0], torch.full([2], 2.0))
 

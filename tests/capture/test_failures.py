@@ -7,6 +7,16 @@ import scipy.special
 import torch
 
 from onnxscript_ops import ExportError, export
+from onnxscript_ops.lowering.target import Lowering
+
+
+def fail_outside_the_model(x):
+    raise AssertionError
+
+
+fail_outside_the_model.__code__ = fail_outside_the_model.__code__.replace(
+    co_filename=torch.overrides.__file__
+)
 
 
 def outside_pytorch(x):
@@ -29,6 +39,10 @@ def raising(x):
     raise NotImplementedError("no such mode")
 
 
+def past_an_assertion(x):
+    return fail_outside_the_model(x)
+
+
 @pytest.mark.parametrize(
     "model, words",
     [
@@ -37,6 +51,7 @@ def raising(x):
         (fixed_size, "leave that axis out"),
         (broken, "call the model on the example"),
         (raising, "no such mode"),
+        (past_an_assertion, "the tracer cannot follow"),
     ],
 )
 def test_the_message(model, words, capfd):
@@ -52,3 +67,10 @@ def test_the_message(model, words, capfd):
 def test_a_static_axis_is_a_way_out(model):
     x = torch.ones(4, 3)
     torch.testing.assert_close(export(model, x)(x)[0], model(x))
+
+
+def test_a_fault_in_a_pass_is_explained(monkeypatch):
+    monkeypatch.setattr(Lowering, "_annotate", fail_outside_the_model)
+    with pytest.raises(ExportError, match="optimize=False") as caught:
+        export(torch.nn.ReLU(), torch.ones(2))
+    assert isinstance(caught.value.__cause__, AssertionError)

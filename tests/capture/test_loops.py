@@ -25,7 +25,7 @@ def test_a_recurrence_is_stacked(x):
     return torch.stack(states, 1), state
 
 
-@stops_at_last([*SEQUENCES[::-1], [(2, 0, 3)]], warning="first pass is unlike the others")
+@stops_at_last([*SEQUENCES[::-1], [(2, 0, 3)]], warning="first iteration is unlike the others")
 def test_a_recurrence_traced_at_one_step_from_no_state(x):
     state, outputs = None, []
     for frame in x.unbind(1):
@@ -213,10 +213,20 @@ def test_a_list_of_a_dynamic_length_cannot_be_a_result():
         exported(lambda x: tree_leaves({"rows": [row * 2 for row in x]}), rows(3, 4))
 
 
-@stops_at_last(rows(4, 1, 7, 0), warning="first pass")
+@stops_at_last(rows(4, 1, 7, 0), warning="first iteration")
 def test_a_variable_that_the_first_pass_sets(x):
     for step in range(x.shape[0]):
         state = x[step] if step == 0 else 0.5 * state + x[step]  # noqa: F821
+    return state
+
+
+@stops_at_last(rows(4, 1, 7, 0), warning="its first iteration")
+def test_a_first_pass_that_changes_a_rank(x):
+    state = torch.ones(3)
+    for step in range(x.shape[0]):
+        if step == 0:
+            state = state.unsqueeze(0).expand(2, 3)
+        state = 0.5 * state + x[step]
     return state
 
 

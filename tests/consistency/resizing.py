@@ -3,15 +3,17 @@
 Tensors are only ever cropped, since that keeps what an operator may rely on: values distinct,
 sorted, or in its domain, and a matrix triangular or positive definite. So that a graph also meets
 sizes above those it was captured at, it is captured on a crop and replayed on the whole. At any
-size that PyTorch takes, the graph must agree with it or stop at a check that it has listed.
+size that PyTorch takes, the graph must agree with it. Only where the call has become another kind
+of call (`is_alike`) may the graph have fixed the axis, or stop at a check that it has listed.
 """
 
+import operator
 import random
 import re
 
 import torch
 
-from onnxscript_ops import torch_adapter
+from onnxscript_ops import torch_compat
 from tests.consistency.calls import INTEGERS, fingerprint
 
 #: PyTorch's kernels for these do not check indices, which a crop leaves pointing out of bounds.
@@ -91,16 +93,28 @@ def _shapes(call):
 
 
 def fits(call, declared):
-    """Whether a call has the sizes that the graph has fixed, and PyTorch takes it."""
-    sizes = (pair for x, shape in zip(call.tensors, declared) for pair in zip(x.shape, shape))
-    if any(n != m for n, m in sizes if isinstance(m, int)):
-        return False
+    """Whether a call has the sizes that the graph has fixed."""
+    return all(n == m for n, m in _beside(call, declared) if isinstance(m, int))
+
+
+def is_alike(call, captured):
+    """No axis has become 1, which may broadcast, and there are as many results, of those ranks."""
+    ranks = ([x.ndim for x in each.expected.results] for each in (call, captured))
+    return operator.eq(*ranks) and all(n > 1 or n == m for n, m in _beside(call, _shapes(captured)))
+
+
+def _beside(call, shapes):
+    return (pair for x, shape in zip(call.tensors, shapes) for pair in zip(x.shape, shape))
+
+
+def is_worth_replaying(call, captured, declared):
+    """PyTorch takes it, and the graph either does or should."""
     try:  # first without data, since some real kernels write out of bounds at a wrong shape
-        with torch_adapter.faking(torch_adapter.new_fake_mode()):
+        with torch_compat.faking(torch_compat.new_fake_mode()):
             call.op(*(fake := call.map(_without_data)).args, **fake.kwargs)
     except Exception:
         return False
-    return call.expected is not None
+    return call.expected is not None and (fits(call, declared) or is_alike(call, captured))
 
 
 def _without_data(x):

@@ -3,7 +3,7 @@ import torch
 
 from scripts import operator_table
 from tests.consistency import opinfo
-from tests.consistency.known import aten
+from tests.consistency.known import On, aten, xfail
 
 
 def test_the_page_of_operators_is_up_to_date():
@@ -22,3 +22,17 @@ def test_overloads_are_grouped_under_their_operator():
 def test_a_reason_cannot_break_out_of_its_cell():
     text = operator_table.table(["Why"], [["|x| <b>\n1"]])
     assert text.splitlines()[2:] == [r"| \|x\| &lt;b> 1 |"]
+
+
+def test_a_platform_lists_its_silent_failures_and_counts_the_others():
+    rows = [
+        xfail(aten.relu.default, failure=kind, reason=f"It is {kind}", on=On(runtime="web"))
+        for kind in ("wrong", "load", "run")
+    ]
+    text = operator_table.by_platform(rows)
+    assert "It is wrong" in text and "It is load" not in text and text.endswith(": 2.\n")
+
+
+def test_only_consecutive_opsets_become_a_range():
+    assert operator_table.opsets(range(11, 18)) == "opset 11 to 17"
+    assert operator_table.opsets([11, 18, 20]) == "opset 11, 18, 20"

@@ -87,6 +87,23 @@ def test_a_fault_at_another_size_is_caught_by_replay(local, plant, fault):
     assert "replayed as" in outcome.message
 
 
+def test_an_axis_that_the_capture_fixes_is_caught(local, monkeypatch):
+    monkeypatch.setattr(trials, "_shapes", lambda inputs, dynamic: None)
+    outcome = local.run_one(trial(mode="dynamic"))
+    assert outcome.kind == "fixed"
+    assert "cannot take" in outcome.message
+
+
+@pytest.mark.parametrize(("width", "kind"), [(1, "agrees"), (4, "fixed")])
+def test_a_check_may_stop_the_graph_only_at_size_1(local, plant, width, kind):
+    def checked(x):
+        graph.checks.require_unequal(x.shape[1], width)
+        return -x
+
+    plant(checked)
+    assert local.run_one(trial(mode="dynamic")).kind == kind
+
+
 def test_one_bad_call_of_a_batch_is_singled_out(local, plant):
     plant(off_in_float64)
     batch = [trial(NEG, torch.ones(2, dtype=t), mode="static") for t in (torch.half, torch.double)]
@@ -322,6 +339,7 @@ def test_the_default_run_is_the_same_every_time_and_meets_every_dtype_and_opset(
     assert (len(set(dtypes)), len(set(opsets)), len(set(modes))) == (12, 4, 3)
 
 
+@pytest.mark.slow
 def test_a_failure_prints_the_command_that_reruns_its_sample(local, plant, tmp_path):
     plant(off_in_float64)
     found = findings(local)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 import torch
 
 import onnxscript_ops
-from onnxscript_ops import capture, runtimes, targets, torch_adapter
+from onnxscript_ops import capture, runtimes, targets, torch_compat
 from onnxscript_ops.errors import ExportError
 from onnxscript_ops.exporter import evaluation
 from tests.consistency import resizing
@@ -18,7 +18,6 @@ from tests.consistency.calls import Call
 from tests.consistency.judging import difference
 from tests.consistency.known import ONLY_TOGETHER
 
-_KINDS = {ExportError: "refused", runtimes.LoadError: "load", runtimes.RunError: "run"}
 _LOWEST_OPSET = re.compile(r"opset_version=(\d+) or higher")
 
 
@@ -50,6 +49,18 @@ AGREES = Outcome("agrees")
 
 class _Untraceable(Exception):
     pass
+
+
+class _Fixed(Exception):
+    """The graph does not take sizes that PyTorch does."""
+
+
+_KINDS = {
+    ExportError: "refused",
+    _Fixed: "fixed",
+    runtimes.LoadError: "load",
+    runtimes.RunError: "run",
+}
 
 
 class Batch(torch.nn.Module):
@@ -141,17 +152,26 @@ class Runner:
         run, program = self._export(_capture(captured, dynamic=True), (), opset)
         declared = [value.shape for value in program.model.graph.inputs]
         parts = _slices(len(call.tensors) for call in captured)
+        yield from run(captured)
         replays = [
-            resizing.replays(call, small, functools.partial(resizing.fits, declared=declared[part]))
+            _replays(call, small, declared[part])
             for call, small, part in zip(calls, captured, parts)
         ]
-        yield from run(captured)
         for others in itertools.zip_longest(*replays):
-            try:
-                yield from run([other or small for other, small in zip(others, captured)])
-            except runtimes.RunError as error:
-                if not any(entry.condition in str(error) for entry in program.assumptions):
-                    raise
+            every = [other or small for other, small in zip(others, captured)]
+            alike = [
+                x if resizing.is_alike(x, small) else small for x, small in zip(every, captured)
+            ]
+            for chosen in (every, alike):
+                try:
+                    yield from run(chosen)
+                    break
+                except runtimes.RunError as error:
+                    checks = [x.condition for x in program.assumptions if x.condition in str(error)]
+                    if not checks:
+                        raise
+                    if chosen == alike:
+                        raise _Fixed(f"{checks[0]} stops {', '.join(map(str, alike))}") from error
 
     def _export(self, model, args, opset):
         """The program, after a function that runs it on calls and pairs each with its results."""
@@ -171,6 +191,15 @@ class Runner:
             return [(call, results[part]) for call, part in zip(calls, parts)]
 
         return run, program
+
+
+def _replays(call, captured, declared):
+    allows = functools.partial(resizing.is_worth_replaying, captured=captured, declared=declared)
+    others = resizing.replays(call, captured, allows)
+    for other in others:
+        if not resizing.fits(other, declared):
+            raise _Fixed(f"inputs of {' '.join(map(str, declared))} cannot take {other}")
+    return others
 
 
 def can_be_exported(call):
@@ -220,14 +249,15 @@ def _capture(calls, dynamic):
     inputs = _inputs(calls)
     try:
         with capture.paused_collector():
-            return capture.capture(Batch(calls), inputs, {}, _shapes(inputs, dynamic))
+            example = capture.Example((inputs, {}), _shapes(inputs, dynamic))
+            return capture.capture(Batch(calls), example, state=False, compare=False).program
     except ExportError as error:
         raise _Untraceable from error
 
 
 def _fake(call):
     try:
-        with torch_adapter.faking(torch_adapter.new_fake_mode()):
+        with torch_compat.faking(torch_compat.new_fake_mode()):
             call.run(torch.empty(x.shape, dtype=x.dtype) for x in call.tensors)
     except Exception as error:
         raise _Untraceable from error

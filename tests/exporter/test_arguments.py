@@ -237,9 +237,9 @@ def test_the_model_and_the_inputs_are_left_as_they_were():
     model, x = Model().train(), torch.randn(4, 3)
     state, original = copy.deepcopy(model.state_dict()), x.clone()
     with pytest.warns(UserWarning) as caught:
-        program = export(model, x)
+        program = export(model, x, state=False)
     messages = " ".join(str(warning.message) for warning in caught)
-    assert all(word in messages for word in ("training mode", "calls", "norm.running_mean", ", x"))
+    assert all(word in messages for word in ("training mode", "writes to x"))
     assert model.training
     assert_close((model.state_dict(), x), (state, original), rtol=0, atol=0)
     assert_close(program(x)[0], copy.deepcopy(model)(x.clone()))
@@ -255,8 +255,7 @@ def test_a_tensor_attribute_that_the_model_writes_is_left_as_it_was():
             return x + self.steps.add_(1)
 
     model = Model()
-    with pytest.warns(UserWarning, match="writes to steps"):
-        program = export(model, torch.ones(2))
+    program = export(model, torch.ones(2), state=False)
     assert model.steps.tolist() == [0, 0]
     assert program(torch.ones(2))[0].tolist() == [2, 2]
 
@@ -323,6 +322,7 @@ assert not [name for name in sys.modules if "torch_lib.ops" in name], "torchlib 
 """
 
 
+@pytest.mark.slow
 def test_importing_changes_nothing_and_the_bytes_are_always_the_same():
     digests = []
     for seed in ("1", "2"):

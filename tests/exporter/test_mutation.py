@@ -133,13 +133,13 @@ def test_buffers_that_view_one_another():
             return self.keys * 2
 
     x = torch.randn(4)
-    torch.testing.assert_close(support.run(support.export(Cache(), x), x)[0], 2 * x)
+    torch.testing.assert_close(support.run(support.export(Cache(), x, state=False), x)[0], 2 * x)
 
 
 @pytest.mark.filterwarnings("ignore:The model writes")
 def test_a_tensor_in_a_closure_is_written_once_and_left_as_it_was():
     held = {"totals": [torch.zeros(4)]}
-    program = support.export(lambda x: x + held["totals"][0].add_(1), torch.zeros(4))
+    program = support.export(lambda x: x + held["totals"][0].add_(1), torch.zeros(4), state=False)
     assert not held["totals"][0].any()
     assert support.run(program, torch.zeros(4))[0].tolist() == [1] * 4
 
@@ -165,6 +165,7 @@ def written_rows(count):
     return model, torch.randn(count, 3)
 
 
+@pytest.mark.slow
 def test_a_long_chain_of_views_needs_no_recursion():
     support.check(*chained_views(1000))
 

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from onnxscript_ops import ExportError, export, runtimes
+from onnxscript_ops.exporter import serialization
 from onnxscript_ops.graph import storage
 
 X = torch.ones(1, 2, 40)
@@ -49,6 +50,18 @@ def test_a_weight_is_written_block_by_block(tmp_path, monkeypatch):
     assert_holds(tmp_path / "model.onnx", model)
 
 
+def test_large_weights_start_on_a_page(tmp_path):
+    model, path = nn.Sequential(*map(nn.Linear, (40, 513, 515), (513, 515, 517))), tmp_path / "m"
+    program = export(model, X)
+    for _ in range(2):  # the second save replaces the first
+        program.save(path, external_data=True)
+        weights = onnx.load(path, load_external_data=False).graph.initializer
+        places = [{entry.key: entry.value for entry in x.external_data} for x in weights]
+        offsets = [int(x["offset"]) for x in places if int(x.get("length", 0)) >= 1 << 20]
+        assert [offset % (1 << 16) for offset in offsets] == [0, 0]
+        assert_holds(path, model)
+
+
 def test_a_file_object():
     file = io.BytesIO()
     export(nn.Linear(40, 40), X, file)
@@ -61,6 +74,9 @@ def test_a_program_saves_to_an_open_file_with_its_options():
     program.save(bare, include_initializers=False)
     counts = [len(onnx.load_from_string(f.getvalue()).graph.initializer) for f in (whole, bare)]
     assert counts == [2, 0]
+    program.save(open_ended := io.BytesIO(), keep_initializers_as_inputs=True)
+    assert len(onnx.load_from_string(open_ended.getvalue()).graph.input) == 3
+    assert (len(program.model.graph.inputs), len(program.model.graph.initializers)) == (1, 2)
     with pytest.raises(TypeError, match="needs a path"):
         program.save(io.BytesIO(), external_data=True)
 
@@ -138,7 +154,7 @@ def two():
 @pytest.fixture(params=["small", "too large for one file"])
 def any_size(request, monkeypatch):
     if request.param != "small":
-        monkeypatch.setattr("torch.onnx._internal.exporter._onnx_program._LARGE_MODEL_THRESHOLD", 0)
+        monkeypatch.setattr(serialization, "MOST_BYTES_IN_ONE_FILE", 0)
     return request.param
 
 

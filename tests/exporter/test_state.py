@@ -127,6 +127,7 @@ def test_state_is_carried_from_call_to_call(name):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_cache_object_in_an_attribute():
     import transformers
 
@@ -149,9 +150,11 @@ def test_names_go_to_the_models_own_inputs_and_outputs():
 
 
 @pytest.mark.parametrize("name", ["a pair", "from None", "growing"])
-def test_without_the_option_the_warning_names_it(name):
-    with pytest.warns(UserWarning, match=f"writes to {MODELS[name][1][0]}.*state=True"):
-        program = export(MODELS[name][0](), randn(4, 3))
+def test_without_the_option_the_refusal_names_it(name):
+    path = MODELS[name][1][0].partition(".")[0]
+    with pytest.raises(ExportError, match=f"(?s)writes to `{path}`.*state=True.*state=False"):
+        export(MODELS[name][0](), randn(4, 3))
+    program = export(MODELS[name][0](), randn(4, 3), state=False)
     assert (len(program.model.graph.inputs), program.initial_state) == (1, {})
 
 
@@ -187,7 +190,21 @@ def test_verify_sees_state_that_the_graph_does_not_carry():
         return growing(self, x) * len(calls)
 
     model = Model(function, past=randn(2, 3))
-    program = exported(model)
-    calls.clear()
+    with pytest.raises(ExportError, match="writes to `.*calls`.* not carried"):
+        exported(model)
+    program = exported(model, compare=False)
     report = verify(program, model=model, other_sizes=False)
     assert not report.ok and len(report.runs) == 3
+
+
+def test_an_optimizer_is_refused_as_state():
+    @torch.enable_grad()
+    def step(self, x):
+        (loss := self.layer(x).sum()).backward()
+        self.optimizer.step()
+        return loss.detach()
+
+    layer = nn.Linear(3, 1)
+    model = Model(step, layer=layer, optimizer=torch.optim.Adam(layer.parameters()))
+    with pytest.raises(ExportError, match="`optimizer` cannot be state.* state=False"):
+        exported(model)

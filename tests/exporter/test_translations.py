@@ -224,15 +224,19 @@ def test_evaluate_gives_what_the_overload_gives():
 def test_the_public_names():
     assert sorted(onnxscript_ops.__all__) == [
         "ExportError",
+        "InputError",
         "Report",
+        "Summary",
         "VerificationError",
         "aten",
         "compare",
         "evaluate",
         "export",
         "export_for_generation",
+        "export_pretrained",
         "implements",
         "patched",
         "translation_table",
         "verify",
+        "verify_pretrained",
     ]

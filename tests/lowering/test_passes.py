@@ -14,6 +14,7 @@ from onnxscript_ops import targets
 from onnxscript_ops.exporter import evaluation
 from onnxscript_ops.graph import op
 from onnxscript_ops.graph.builder import Builder
+from onnxscript_ops.importer import scripts
 from onnxscript_ops.lowering import Rules, lower
 from onnxscript_ops.translation import walk
 from tests.ops.optimized import runtime_op_types
@@ -158,7 +159,7 @@ def test_guards_hold_for_weights_that_are_replaced():
 
 def test_no_pass_touches_a_check():
     builder = Builder(11)
-    with builder.recording():
+    with scripts.recording(builder):
         x = builder.wrap(ir.Value(name="x"), torch.float32, [2])
         checks = []
         for number in range(2):

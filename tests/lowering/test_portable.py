@@ -13,6 +13,8 @@ import transformers
 from onnx.reference import ReferenceEvaluator
 from onnxruntime import quantization
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+from onnxruntime.tools.symbolic_shape_infer import SymbolicShapeInference
+from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import onnxscript_ops
 from tests.support import DYNAMIC, EXACT, check, export, op_types, run
@@ -92,6 +94,27 @@ def test_long_sums_stay_in_float32(dynamic):
         torch.testing.assert_close(run(program, feed), expected, rtol=1e-4, atol=1e-7)
 
 
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_long_means_survive_the_float16_converter(dynamic):
+    def model(x):
+        return x.mean((2, 3)), x.mean(), x.mean((0, 2)), x.std((2, 3)), x.var()
+
+    x = 255 * torch.rand(2, 2, 301, 333)
+    halved = convert_float_to_float16(export(model, x, dynamic=dynamic).model_proto)
+    session = onnxruntime.InferenceSession(halved.SerializeToString())
+    for feed in [x, x[..., :3, :11], x[..., :2, :2]] if dynamic else [x]:
+        results = session.run(None, {halved.graph.input[0].name: feed.half().numpy()})
+        actual = [torch.from_numpy(y).float() for y in results]
+        torch.testing.assert_close(actual, list(model(feed)), rtol=5e-3, atol=0)
+
+
+def test_a_mean_of_whole_numbers_is_rounded_once():
+    lengths = (0, 1, 3, 32, 33, 1000, 1025, 40_001, 1_100_000)
+    feeds = [((torch.arange(2 * n).view(2, n) % 3).float(),) for n in lengths]
+    check(lambda x: x.mean(1), torch.ones(2, 5), dynamic=True, replay=feeds, **EXACT)
+    check(lambda x: x.mean(1), *feeds[-2], **EXACT)
+
+
 @pytest.mark.parametrize(("mean", "spread"), [(1e6, 1.0), (0, 1e30), (0, 1e-30), (3.3, 0)])
 def test_a_deviation_is_right_at_any_scale(mean, spread):
     x = torch.randn(4, 100, generator=torch.Generator().manual_seed(0)) * spread + mean
@@ -134,6 +157,17 @@ def test_the_transformers_optimizer_fuses_bert(masked):
         None, {name: x.numpy().astype(kinds[name]) for name, x in feeds.items()}
     )
     torch.testing.assert_close(torch.from_numpy(actual), bert(**feeds)[0], rtol=1e-3, atol=1e-4)
+
+
+def test_the_quantizer_infers_the_shapes_of_checks_and_deviations():
+    def model(x):
+        assert x.shape[0] != 5
+        assert x.sum() > 0
+        return x / x.std(1, keepdim=True)
+
+    program = export(model, torch.rand(4, 3), dynamic=[{0: DYNAMIC}])
+    inferred = SymbolicShapeInference.infer_shapes(program.model_proto)
+    assert all(x.type.tensor_type.HasField("shape") for x in inferred.graph.value_info)
 
 
 class Tied(torch.nn.Module):
@@ -227,6 +261,67 @@ def test_tensorrt_gets_what_its_table_lists():
 def test_tensorrt_refuses_the_rest(model, reason):
     with pytest.raises(onnxscript_ops.ExportError, match=f"(?s){reason}.*target='onnx'"):
         export(model, torch.randn(2, 4000), target="tensorrt")
+
+
+def smoothed(x):
+    state, states = torch.zeros(3), [torch.ones(3)]
+    for row in x:
+        state = 0.5 * state + row
+        states.append(state)
+    return torch.stack(states)
+
+
+def backwards_by_three(x):
+    rows, place = [x[0]], x.shape[0] - 2
+    while place >= 1:
+        rows.append(x[place] * 2)
+        place -= 3
+    return torch.stack(rows)
+
+
+def from_both_ends(x):
+    rows, low, high = [x[0]], 1, x.shape[0] - 1
+    while low < high:
+        rows.append(x[low] - x[high])
+        low, high = low + 1, high - 2
+    return torch.stack(rows)
+
+
+def until_it_is_large(x):
+    row, rows = x[0], []
+    while row.sum() < 100:
+        row = row * 2
+        rows.append(row)
+    return torch.stack(rows)
+
+
+def doubling(x):
+    while x.sum() < 100:
+        x = torch.cat([x, x + 1])
+    return x
+
+
+@pytest.mark.parametrize("model", [smoothed, backwards_by_three, from_both_ends])
+def test_tensorrt_gets_the_number_of_rows_that_a_loop_stacks(model):
+    others = [(torch.randn(rows, 3),) for rows in range(1, 9)]
+    options = {"dynamic": [{0: DYNAMIC}], "replay": others, "target": "tensorrt"}
+    graph = check(model, torch.randn(9, 3), **options).model.graph
+    (loop,) = (node for node in graph if node.op_type == "Loop")
+    assert loop.inputs[0] is not None and loop.inputs[1].const_value.numpy()
+
+
+@pytest.mark.parametrize(
+    ("model", "reason"), [(until_it_is_large, "number is known"), (doubling, "keep its shape")]
+)
+def test_tensorrt_refuses_other_loops_that_grow(model, reason):
+    with pytest.raises(onnxscript_ops.ExportError, match=f"(?s){reason}.*target='onnx'"):
+        export(model, torch.ones(4, 3), dynamic=[{0: DYNAMIC}], target="tensorrt")
+
+
+def test_tensorrt_adds_wide_rows_without_a_loop():
+    arguments = torch.randn(8, 256), torch.randint(8, (64,)), torch.randn(64, 256)
+    program = check(lambda x, i, rows: x.index_add(0, i, rows), *arguments, target="tensorrt")
+    assert not op_types(program).keys() & {"Loop", "ScatterND"}
 
 
 @pytest.mark.parametrize("opset", [13, 20])

@@ -85,7 +85,7 @@ def test_a_residual_is_not_fused_into_the_slow_kernel():
     program = check(
         lambda x, y, w: F.layer_norm(x + y, [8], w, w), *torch.randn(2, 2, 3, 8), torch.randn(8)
     )
-    assert runtime_op_types(program) == {"Sum": 1, "LayerNormalization": 1}
+    assert runtime_op_types(program) == {"Add": 1, "Reshape": 1, "LayerNormalization": 1}
 
 
 def spelled_out_gelu(x, cubic=0.044715):

@@ -215,6 +215,14 @@ def test_as_strided_follows_the_layout_in_memory():
     replayed(lambda x: x.as_strided((x.shape[0], 2), (x.stride(0), 1)), (3, 4), (1, 2), (5, 3))
 
 
+def test_as_strided_of_a_tensor_that_the_data_sizes():
+    def overlapping_chunks(x):
+        x = x.view(x.shape[0], torch.div(x.shape[1], 4, rounding_mode="trunc"), 4)
+        return x.as_strided((x.shape[0], 2 * x.shape[1] - 1, 4), (x.stride(0), x.stride(1) // 2, 1))
+
+    replayed(overlapping_chunks, (3, 8), (1, 4), (2, 20))
+
+
 def test_as_strided_refuses_memory_that_the_graph_lacks():
     def model(x):
         return torch.as_strided_scatter(x[:, ::2], x[0, :2], (2,), (1,))

@@ -175,7 +175,7 @@ def test_topk_takes_a_dynamic_count():
 
 def test_no_guard_is_spent_on_what_cannot_be_nan():
     program = check(lambda x: (x.float().argmax(1), x.float().sort().values), whole_range(3, 4))
-    assert not {"IsNaN", "If"} & set(op_types(program))
+    assert not {"IsNaN", "Equal", "If"} & set(op_types(program))
 
 
 def test_searches_serve_every_length():

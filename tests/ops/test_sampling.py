@@ -22,6 +22,7 @@ def eighths(*size):
 
 
 @pytest.mark.parametrize("opset", [14, 20])
+@pytest.mark.slow
 def test_images_of_any_size(opset):
     check(
         every_way(["bilinear", "nearest", "bicubic"]),

@@ -72,10 +72,31 @@ def test_a_configuration(name):
     program = export(model, ROWS, axes=(0, 1))
     assert model[0].weight is weight
     assert_near(results(program, model, OTHERS, optimize=False), 1e-5)
-    assert_near(results(program, model, OTHERS), 0.03 if kernel == "MatMulNBits" else 1e-5)
+    assert_near(results(program, model, OTHERS), 1e-5)
     assert stored_bytes(program) < 96 * 200 * bits / 8
+    if kernel == "MatMulNBits":  # standard operators cannot ask for the kernel that does not round
+        assert not {"DequantizeLinear", "MatMulNBits"} & set(runtime_op_types(program))
+        program = export(model, ROWS, axes=(0, 1), target=CONTRIB)
+        assert_near(results(program, model, OTHERS), 1e-5)
     found = set(runtime_op_types(program))
     assert any(x.startswith(kernel) for x in found) and not FLOAT_PRODUCTS & found
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        *({"target": x} for x in (CONTRIB, "onnxruntime-1.20", "openvino", "webgpu")),
+        {"optimize": False},
+    ],
+    ids=str,
+)
+def test_int4_weights_leave_small_features_beside_a_large_one_as_they_are(options):
+    model, x = nn.Sequential(nn.Linear(96, 64)), randn(2, 96)
+    model[0].weight.data[:, ::32] = 0
+    x[:, ::32] = 300
+    model = quantized("int4", model)
+    assert_near(results(export(model, x, **options), model, x), 1e-5)
 
 
 def test_activations_with_a_fixed_scale():
@@ -100,11 +121,12 @@ def test_an_opset_without_blocks_gives_the_same_numbers(opset):
 
 
 @pytest.mark.parametrize("target", ["onnxruntime", CONTRIB])
-def test_a_bfloat16_model_keeps_its_integer_kernel(target):
+def test_a_bfloat16_model_keeps_its_weights_packed(target):
     model, x = quantized("int4", dtype=torch.bfloat16), ROWS.bfloat16()
     program = export(model, x, target=target)
     assert_near(results(program, model, x), 0.05)
-    assert runtime_op_types(program)["MatMulNBits"] == 1
+    assert stored_bytes(program) < 96 * 200 * 5.5 / 8
+    assert runtime_op_types(program)["MatMulNBits"] == (target == CONTRIB)
 
 
 def tied(name):
@@ -120,8 +142,8 @@ def test_a_tied_weight_is_stored_once(name, target):
     model, ids = tied(name), torch.tensor([[499, 0, 7], [7, 31, 2]])
     program = export(model, ids, axes=(0, 1), target=target)
     assert stored_bytes(program) < 96 * 500 * CONFIGS[name][1] / 8
-    assert_near(results(program, model, ids.T.contiguous()), 0.03)
-    assert runtime_op_types(program)["MatMulNBits"] == 1
+    assert_near(results(program, model, ids.T.contiguous()), 1e-5)
+    assert runtime_op_types(program)["MatMulNBits"] == (target == CONTRIB)
 
 
 @pytest.mark.parametrize("target", ["onnxruntime", "onnxruntime-1.20", CONTRIB])
@@ -138,7 +160,7 @@ def test_an_embedding_dequantizes_only_its_rows(target):
 def test_a_layer_that_is_called_twice_keeps_its_kernel_with_the_runtimes_own_operators(name):
     model = quantized(name, Holder(lambda m, x: m.f(m.f(x).relu()), f=nn.Linear(96, 96)))
     program = export(model, ROWS, target=CONTRIB)
-    assert_near(results(program, model, ROWS), 0.03)
+    assert_near(results(program, model, ROWS), 1e-5)
     assert runtime_op_types(program)["MatMulNBits"] == 2
 
 

@@ -22,13 +22,20 @@ def spoil_a_scale(program, op_types):
     scale.const_value = ir.tensor(scale.const_value.numpy() * 1.02, name=scale.name)
 
 
-@pytest.mark.parametrize("target", ["onnxruntime", CONTRIB])
-def test_activations_that_the_kernel_rounds_are_noted_and_hide_no_fault(target):
-    program = export(model := quantized("int4"), ROWS, target=target)
+def test_activations_that_the_kernel_rounds_are_noted_and_hide_no_fault():
+    program = export(model := quantized("int4"), ROWS, target="onnx")
     report = checked(program, model)
     assert report.headline == "Agrees" and "rounds activations to int8" in report.notes[0]
     assert not checked(program, model, rtol=1e-4).ok
     spoil_a_scale(program, {"DequantizeLinear", "MatMulNBits"})
+    assert not checked(program, model).ok
+
+
+def test_the_runtimes_own_kernel_needs_no_allowance():
+    program = export(model := quantized("int4"), ROWS, target=CONTRIB)
+    report = checked(program, model, rtol=1e-4)
+    assert report.headline == "Agrees" and not report.notes
+    spoil_a_scale(program, {"MatMulNBits"})
     assert not checked(program, model).ok
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from onnxscript_ops import runtimes
-from tests.verify.support import breaking_environment, chain, parse
+from tests.verifier.support import breaking_environment, chain, parse
 
 ENDLESS = """g (float[1] x) => (float[1] y) {
     go = Constant<value = bool {1}>()

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from onnxscript_ops.torch_adapter import is_fake
+from onnxscript_ops.torch_compat import is_fake
 
-#: By the function's id, since not all that a model calls can be hashed.
+#: The forms, keyed by the function's id, since not all that a model calls can be hashed.
 FORMS: dict[int, Callable[..., Any]] = {}
 
 
@@ -24,5 +24,5 @@ def form_of(*functions: Any) -> Callable[[Any], Any]:
     return register
 
 
-def number(x: Any) -> Any:
+def number(x: object) -> Any:
     return x.item() if isinstance(x, torch.Tensor) and is_fake(x) else x

@@ -34,13 +34,20 @@ def bound(nodes: Sequence[ast.AST]) -> Names:
     for node in within(nodes):
         if isinstance(node, ast.comprehension):
             private.update(ast.walk(node.target))
-        elif isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
-            names.update([] if node in private else [node.id])
-        elif isinstance(node, ast.alias):
-            names.add((node.asname or node.name).partition(".")[0])
-        elif name := getattr(node, "name", None) or getattr(node, "rest", None):
-            names.add(name)
+        elif node not in private:
+            names |= bound_by(node)
+        private.update(getattr(node, "type_params", ()))
     return frozenset(names)
+
+
+def bound_by(node: ast.AST) -> set[str]:
+    """The name that the node itself assigns, if any."""
+    if isinstance(node, ast.Name):
+        return set() if isinstance(node.ctx, ast.Load) else {node.id}
+    if isinstance(node, ast.alias):
+        return {(node.asname or node.name).partition(".")[0]}
+    name = getattr(node, "name", None) or getattr(node, "rest", None)
+    return {name} if isinstance(name, str) else set()
 
 
 def seen_elsewhere(body: Sequence[ast.stmt]) -> Names:
@@ -49,7 +56,7 @@ def seen_elsewhere(body: Sequence[ast.stmt]) -> Names:
     for node in within(body):
         if isinstance(node, (*_SCOPES, ast.GeneratorExp)):
             names |= read(node)
-        elif isinstance(node, ast.Try):
+        elif isinstance(node, ast.Try | ast.TryStar):
             names |= read(*node.handlers, *node.finalbody)
         elif isinstance(node, ast.Nonlocal | ast.Global):
             names.update(node.names)
@@ -58,7 +65,8 @@ def seen_elsewhere(body: Sequence[ast.stmt]) -> Names:
 
 class Liveness:
     def __init__(self, body: Sequence[ast.stmt]) -> None:
-        #: For a branch, what is live wherever it may go on. For a loop, also at its next pass.
+        #: The live variables after each statement. Those after a loop include what its next
+        #: iteration reads.
         self.after: dict[ast.stmt, Names] = {}
         self._block(body, frozenset(), frozenset())
 
@@ -76,8 +84,8 @@ class Liveness:
         if isinstance(node, ast.If):
             if any(isinstance(inner, ast.Break | ast.Continue) for inner in within([node])):
                 self.after[node] |= at_jump
-            sides = (self._block(side, live, at_jump) for side in (node.body, node.orelse))
-            return read(node.test).union(*sides)
+            arms = (self._block(arm, live, at_jump) for arm in (node.body, node.orelse))
+            return read(node.test).union(*arms)
         if isinstance(node, ast.For | ast.While):
             is_for = isinstance(node, ast.For)
             head = live | self._block(node.orelse, live, at_jump)
@@ -105,9 +113,9 @@ def _assigned(target: ast.expr) -> Names:
     return frozenset([target.id] if isinstance(target, ast.Name) else [])
 
 
-def own_lists(body: Sequence[ast.stmt], until: ast.stmt) -> Names:
-    """The variables that hold a list to which nothing else refers, up to the end of a statement."""
-    made, escaped = set(), set()
+def unaliased(body: Sequence[ast.stmt], until: ast.stmt, only_lists: bool) -> Names:
+    """The variables to whose object nothing else refers, up to the end of a statement."""
+    made, escaped, is_new = set(), set(), _is_new_list if only_lists else _is_new_object
     harmless: set[ast.AST] = set()
     for node in within(body):
         if isinstance(node, ast.Assign | ast.AnnAssign):
@@ -116,7 +124,7 @@ def own_lists(body: Sequence[ast.stmt], until: ast.stmt) -> Names:
             if pairs and isinstance(targets[0], ast.Tuple) and isinstance(node.value, ast.Tuple):
                 pairs = list(zip(targets[0].elts, node.value.elts))
             for target, value in pairs:
-                if isinstance(target, ast.Name) and _is_new_list(value):
+                if isinstance(target, ast.Name) and is_new(value):
                     made.add(target.id)
                     harmless.add(target)
         elif isinstance(node, ast.Attribute | ast.Subscript):
@@ -127,16 +135,39 @@ def own_lists(body: Sequence[ast.stmt], until: ast.stmt) -> Names:
             harmless.update((node.left, node.right))
         elif isinstance(node, ast.If | ast.IfExp | ast.While | ast.UnaryOp):
             harmless.add(getattr(node, "test", None) or node.operand)  # type: ignore[union-attr]
-        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(_READERS):
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).split(".")[-1] in _READERS:
             harmless.update(node.args)
         elif isinstance(node, ast.Name) and node not in harmless:
             escaped.update([node.id] if node.lineno <= (until.end_lineno or 0) else [])
     return frozenset(made - escaped)
 
 
-_READERS = ("len", "stack", "cat", "concat", "sum")
+_READERS = (
+    "len",
+    "stack",
+    "cat",
+    "concat",
+    "sum",
+    "sorted",
+    "tensor",
+    "max",
+    "min",
+    "vstack",
+    "hstack",
+)
 
 
 def _is_new_list(value: ast.expr | None) -> bool:
     is_call = isinstance(value, ast.Call) and ast.unparse(value.func) == "list"
     return is_call or isinstance(value, ast.List | ast.ListComp)
+
+
+def _is_new_object(value: ast.expr | None) -> bool:
+    return _is_new_list(value) or isinstance(value, ast.Call | ast.BinOp | ast.Dict | ast.DictComp)
+
+
+def catches_unbound(body: Sequence[ast.stmt]) -> bool:
+    kinds = [x.type for x in within(body) if isinstance(x, ast.ExceptHandler)]
+    suppressed = [x.context_expr for x in within(body) if isinstance(x, ast.withitem)]
+    names = {"NameError", "UnboundLocalError", "Exception", "BaseException"}
+    return None in kinds or bool(read(*kinds, *suppressed) & names)

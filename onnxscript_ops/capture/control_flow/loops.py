@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
-import types
+import itertools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
-from onnxscript_ops.capture.control_flow import lists, paths
-from onnxscript_ops.capture.control_flow.branches import Block, branch, truth
+from onnxscript_ops.capture.control_flow import lists, long_loops, paths, speculation
+from onnxscript_ops.capture.control_flow.branches import Block, branch, note_layout, truth
 from onnxscript_ops.capture.control_flow.conversion import current, is_converting
+from onnxscript_ops.capture.control_flow.identity import Flag
 from onnxscript_ops.capture.control_flow.merging import (
     Exit,
     Merger,
@@ -22,19 +24,45 @@ from onnxscript_ops.capture.control_flow.merging import (
     filled,
 )
 from onnxscript_ops.capture.control_flow.paths import Path, State
-from onnxscript_ops.capture.heap import UNDEFINED, Place
-from onnxscript_ops.torch_adapter import expression, regions
-from onnxscript_ops.torch_adapter.recording import Unconvertible
-from onnxscript_ops.torch_adapter.regions import Region
+from onnxscript_ops.capture.effects.contents import UNDEFINED
+from onnxscript_ops.capture.effects.snapshot import Place
+from onnxscript_ops.capture.tracer import regions
+from onnxscript_ops.capture.tracer.recording import Unconvertible
+from onnxscript_ops.capture.tracer.regions import Region
+from onnxscript_ops.torch_compat import expression, symbols
 
-#: The first pass may differ from the others, as when it starts from None. It is traced in line.
-_MOST_PASSES_IN_LINE = 2
+if TYPE_CHECKING:
+    from onnxscript_ops.capture.control_flow.sites import Site
+
+#: The most iterations that are traced in line because they differ from the later ones, as one that
+#: starts from None does.
+_MOST_PEELED = 2
 _MOST_TRIALS = 12
+#: The most iterations in code that the example does not reach, which may wait for ever, say for
+#: another thread.
+_MOST_IN_DOUBT = 2000
+Body = Callable[[Any], Exit | None]
 
 
-def for_loop(site: Any, sequence: Iterable[Any], body: Callable[[Any], Any], after: Any) -> Any:
+@dataclasses.dataclass
+class _Loop:
+    """A loop's own variables, which are carried as the model's are."""
+
+    #: Tells `Snapshot` to save and restore this object's attributes.
+    is_state: ClassVar[bool] = True
+    outcome: Exit
+    #: The counter and its limit. Both are None in a `while` loop.
+    index: Any = None
+    end: Any = None
+    goes_on: Flag = True
+
+
+def for_loop(site: Site, sequence: Iterable[Any], body: Body, after: Block | None) -> Exit | None:
     is_kept = is_converting() and site not in current().abandoned
-    if is_kept and lists.is_dynamic(sequence):
+    if is_kept and isinstance(sequence, lists.DynamicGenerator):
+        source, items_for = sequence.take()
+        return for_loop(site, source, functools.partial(_on_item, site, body, items_for), after)
+    if is_kept and lists.is_dynamic(sequence := lists.listed(sequence)):
         return _counted(site, lists.indexed(sequence), 0, Exit(), body, after)
     outcome = Exit()
     for index, item in enumerate(sequence):
@@ -52,76 +80,93 @@ def for_loop(site: Any, sequence: Iterable[Any], body: Callable[[Any], Any], aft
     return _finish(site, outcome, after)
 
 
-def _giving(value: Any) -> Block:
+def _on_item(site: Site, body: Body, items_for: Callable[..., Any], source: object) -> Any:
+    """One iteration over a generator expression, whose item is computed only now."""
+    items = list(items_for(source))
+    if len(items) > 1:
+        raise Unconvertible(site, "it reads from a generator that has several `for` clauses")
+    return body(items[0]) if items else None
+
+
+def _giving(value: object) -> Block:
     return lambda: value
 
 
-def _counted(site: Any, items: Any, start: int, outcome: Exit, body: Any, after: Any) -> Any:
-    loop = types.SimpleNamespace(
-        outcome=outcome._replace(skips=False), index=start, end=items.length
-    )
+def _counted(
+    site: Site, items: Any, start: int, outcome: Exit, body: Body, after: Block | None
+) -> Exit | None:
+    loop = _Loop(outcome=outcome._replace(skips=False), index=start, end=items.length)
 
-    def one_pass() -> None:
+    def iterate() -> None:
         loop.outcome = (body(items.item(loop.index)) or Exit())._replace(skips=False)
         loop.index += 1
+        if not paths.are_equal(end := items.length_at(loop.index), loop.end):
+            loop.end = end
 
-    _repeat(site, loop, lambda: loop.index < items.length, one_pass)
+    _repeat(site, loop, lambda: loop.index < loop.end, iterate)
     return _finish(site, loop.outcome, after)
 
 
-def while_loop(site: Any, test: Block, body: Block, after: Any) -> Any:
-    loop = types.SimpleNamespace(outcome=Exit())
+def while_loop(site: Site, test: Block, body: Block, after: Block | None) -> Exit | None:
+    loop = _Loop(outcome=Exit())
 
-    def one_pass() -> None:
+    def iterate() -> None:
         loop.outcome = (body() or Exit())._replace(skips=False)
 
-    _repeat(site, loop, test, one_pass)
+    _repeat(site, loop, test, iterate)
     return _finish(site, loop.outcome, after)
 
 
-def _finish(site: Any, outcome: Exit, after: Any) -> Exit | None:
+def _finish(site: Site, outcome: Exit, after: Block | None) -> Exit | None:
     """Run the `else` block, and pass a `return` on."""
     flag = outcome.returns
     returned = None if flag is False else Exit(flag, flag, flag, outcome.value)
     return returned if after is None else branch(site, outcome.leaves, _giving(returned), after)
 
 
-def _repeat(site: Any, loop: Any, test: Block, one_pass: Block) -> None:
-    def tested() -> Any:
+def _repeat(site: Site, loop: _Loop, test: Block, iterate: Block) -> None:
+    def tested() -> Flag:
         return truth(test())
 
-    def goes_on() -> Any:
+    def goes_on() -> Flag:
         return truth(branch(site, loop.outcome.leaves, _giving(False), tested))
 
     def step() -> None:
-        one_pass()
+        iterate()
         loop.goes_on = goes_on()
 
     loop.goes_on, in_line = goes_on(), 0
-    while loop.goes_on is not False:
-        if loop.goes_on is not True:
+    for count in itertools.count():
+        if loop.goes_on is False:
+            return
+        if count == _MOST_IN_DOUBT and is_converting() and (doubted := speculation.doubted_site()):
+            raise Unconvertible(doubted, "a loop in it does not end")
+        if loop.goes_on is not True or long_loops.is_long(loop.end):
             if site in (conversion := current()).peeled and not in_line:
                 in_line = 1
-                site.give_up(conversion.abandoned.get(site, "its first pass is unlike the others"))
+                site.give_up(
+                    conversion.abandoned.get(site, "its first iteration is unlike the others")
+                )
             elif site not in conversion.abandoned:
                 try:
                     return _in_graph(site, loop, step)
                 except Mismatch as mismatch:
-                    if (in_line := in_line + 1) > _MOST_PASSES_IN_LINE:
+                    if (in_line := in_line + 1) > _MOST_PEELED:
                         raise Unconvertible(site, str(mismatch)) from None
-                    site.give_up(f"its first pass is unlike the others: {mismatch}")
-            if not conversion.assume(loop.goes_on):
+                    site.give_up(f"its first iteration is unlike the others: {mismatch}")
+            if loop.goes_on is not True and not conversion.assume(loop.goes_on):
                 return
         step()
 
 
-def _in_graph(site: Any, loop: Any, step: Block) -> None:
-    """Trace the body until all that changes from pass to pass is known, and is carried."""
+def _in_graph(site: Site, loop: _Loop, step: Block) -> None:
+    """Trace the body until all that changes between iterations is known, and is carried."""
     conversion = current()
-    env = loop.goes_on.node.shape_env
+    env = symbols.active_env()
     conversion.loops.append((site, set(env.var_to_range)))
     try:
         carried = _Carried(State(site, step), loop)
+        forgotten: int | None = conversion.recording.forgotten_constants
         for _ in range(_MOST_TRIALS):
             path = carried.trace(step)
             if path.error is not None:
@@ -135,8 +180,11 @@ def _in_graph(site: Any, loop: Any, step: Block) -> None:
                     prepare()
                 carried = _Carried(State(site, step), loop)
                 continue
+            # The body may have read a small constant's value before it came to write to it.
+            if is_stale := forgotten not in (None, conversion.recording.forgotten_constants):
+                forgotten = None
             try:
-                if not carried.has_grown(path):
+                if not carried.has_grown(path) and not is_stale:
                     conversion.used.append(site)
                     return carried.record(path)
             except Mismatch:
@@ -148,22 +196,30 @@ def _in_graph(site: Any, loop: Any, step: Block) -> None:
         conversion.loops.pop()
 
 
-class _Carried:
-    """The values that one pass hands to the next, as far as they have been found."""
+def _with_known_sizes(like: torch.Tensor, sizes: dict[int, Any]) -> tuple[Any, dict[int, Any]]:
+    """A tensor with those of the sizes that are plain integers, and the remaining sizes."""
+    known = {axis: size for axis, size in sizes.items() if isinstance(size, int)}
+    shape = [known.get(axis, size) for axis, size in enumerate(like.shape)]
+    others = {axis: size for axis, size in sizes.items() if axis not in known}
+    return like.new_empty(shape).requires_grad_(like.requires_grad) if known else like, others
 
-    def __init__(self, state: State, loop: Any) -> None:
-        if state.reads_an_iterator:
-            raise Unconvertible(state.site, "it reads from an iterator")
+
+class _Carried:
+    """The values that one iteration hands to the next, as far as they have been found."""
+
+    def __init__(self, state: State, loop: _Loop) -> None:
         self.state, self.this = state, current().recording
-        is_counted = hasattr(loop, "end") and loop.outcome.leaves is False
+        is_counted = loop.end is not None and loop.outcome.leaves is False
         with regions.untraced():
-            self._passes = loop.end - loop.index if is_counted else None
-        self._outcome = Place(id(vars(loop)), "outcome")
+            self._iterations = loop.end - loop.index if is_counted else None
+        self._end = loop.end
+        self._outcome, self._end_place = (Place(id(vars(loop)), x) for x in ("outcome", "end"))
         self._outdated = dict(self.this.outdated)
-        known = {name: getattr(loop, name) for name in ("goes_on", "index") if hasattr(loop, name)}
+        known = {"goes_on": loop.goes_on} | ({} if loop.index is None else {"index": loop.index})
         self._carried = [Varying(value, value) for value in known.values()]
         self._counters = list(self._carried)
-        #: What each place that changes holds, with a Varying for each tensor or number that does.
+        #: The contents of each place that the body changes, with a Varying for each tensor or
+        #: number that differs between iterations.
         self._templates: dict[Place, Any] = {
             Place(id(vars(loop)), name): x for name, x in zip(known, self._carried)
         }
@@ -174,13 +230,13 @@ class _Carried:
         self.this.outdated = dict(self._outdated)
         self._initial = [self._initial_tensor(x) for x in self._carried]
 
-        def one_pass() -> None:
-            self._inside = self._blanks(in_first_pass=True)
+        def iterate() -> None:
+            self._inside = self._blanks(in_first_iteration=True)
             self._nodes = list(map(regions.carry, self._initial, self._inside))
-            self._assign(self._inside, in_first_pass=True)
+            self._assign(self._inside, in_first_iteration=True)
             step()
 
-        return self.state.run(Region(self.this, self.state.site), one_pass)
+        return self.state.run(Region(self.this, self.state.site), iterate)
 
     def _initial_tensor(self, x: Varying) -> torch.Tensor:
         sample = self._samples[x]
@@ -191,44 +247,61 @@ class _Carried:
         sizes = [0 if axis in self._varying_axes[x] else n for axis, n in enumerate(sizes)]
         return torch.zeros(sizes, dtype=sample.dtype, device=sample.device)
 
-    def _blanks(self, in_first_pass: bool) -> list[torch.Tensor]:
+    def _blanks(self, in_first_iteration: bool) -> list[torch.Tensor]:
         blanks, value_of = [], self.this.ledger.value_of
         for x, initial in zip(self._carried, self._initial):
             like = self._samples[x] if x.first is UNDEFINED and x.is_tensor else initial
             with regions.untraced():
                 sizes = {axis: value_of(initial.shape[axis]) for axis in self._varying_axes[x]}
-                if not in_first_pass:
+                if not in_first_iteration:
                     sizes = {axis: self._final_size(x, initial, axis) for axis in sizes}
+                    like, sizes = _with_known_sizes(like, sizes)
             blanks.append(regions.blank(like, sizes))
             if x.is_tensor:
-                self.this.may_share(self.state.site, [blanks[-1], initial, self._samples[x]])
+                sources = initial, self._samples[x]
+                self.this.may_share(self.state.site, [blanks[-1], *sources])
+                current().aliases.merged(blanks[-1], self.state.site, None, *sources)
+                note_layout(self.state.site, blanks[-1], sources)
         return blanks
 
     def _final_size(self, x: Varying, initial: torch.Tensor, axis: int) -> Any:
-        """That of an axis that each pass adds as much to, so that PyTorch can match it."""
+        """An axis's size after the loop, if each iteration adds the same amount to it."""
         inside = self._inside[self._carried.index(x)]
         may_break = self._templates.get(self._outcome, Exit()).leaves is not False
+        may_break |= self._end_place in self._templates  # or it resizes the list that it reads
         growth = expression(x.second.shape[axis] - inside.shape[axis])
-        if self._passes is None or may_break or not isinstance(growth, int):
+        if self._iterations is None or may_break or not isinstance(growth, int):
             return None
-        return initial.shape[axis] + growth * self._passes
+        return initial.shape[axis] + growth * self._iterations
 
-    def _assign(self, tensors: list[torch.Tensor], in_first_pass: bool) -> None:
+    def _assign(self, tensors: list[torch.Tensor], in_first_iteration: bool) -> None:
         values: dict[Varying, Any] = dict(zip(self._carried, tensors))
         for x in (x for x in self._carried if not x.is_tensor):
-            is_known = in_first_pass and x.first is not UNDEFINED
+            is_known = in_first_iteration and x.first is not UNDEFINED
             example = self.this.ledger.value_of(x.first) if is_known else None
             values[x] = regions.as_number(self.this, values[x], example, x in self._counters)
             if isinstance(values[x], torch.SymFloat) and regions.kind_of(x.first) is int:
                 self.this.maybe_integers[values[x].node.expr] = self.state.site
+        is_bounded = long_loops.is_long(self._end) and self._end_place not in self._templates
+        if in_first_iteration and is_bounded:
+            symbols.bound(values[self._counters[1]], self._end - 1)
+        if in_first_iteration and self._end is not None and type(self._counters[1].first) is int:
+            # After a first iteration in line, this settles `if step == 0`.
+            symbols.bound_below(values[self._counters[1]], self._counters[1].first)
         held = filled(list(self._templates.values()), values, self.state.untouched())
-        self.state.heap.write(dict(zip(self._templates, held)))
+        self.state.snapshot.write(dict(zip(self._templates, held)))
+        current().aliases.exist = True
 
     def has_grown(self, path: Path) -> bool:
-        """Take in what a pass has changed. If any of it is new, the body must be traced again."""
-        merger = Merger(self.state.heap, path.region.owns, shares=False)
+        """Record what an iteration has changed.
+
+        Returns whether any of it is new, so that the body must be traced again.
+        """
+        merger = Merger(self.state.snapshot, path.region.owns, shares=False)
         for place in dict.fromkeys((*self._templates, *self.state.places(path))):
-            before = self._templates.get(place, self.state.heap.before(place))
+            before = (
+                self._templates[place] if place in self._templates else self.state.before(place)
+            )
             self._templates[place] = merger.merge(before, self.state.after(path, place))
         has_grown = bool(merger.found)
         for x, inside in zip(self._carried, self._inside):
@@ -257,11 +330,11 @@ class _Carried:
         return is_new
 
     def record(self, path: Path) -> None:
-        with path.region:
+        with path.region, self.this.merging():
             tensors = [paths.as_tensor(x.second, self._samples[x]) for x in self._carried]
             given = [regions.node_of(x.contiguous()) for x in tensors]
-        results = self._blanks(in_first_pass=False)
+        results = self._blanks(in_first_iteration=False)
         written, self.this.outdated = self.this.outdated, dict(self._outdated)
         regions.while_loop(path.region, self._nodes, given, results)
         self.this.outdated |= written
-        self._assign(results, in_first_pass=False)
+        self._assign(results, in_first_iteration=False)

@@ -15,14 +15,13 @@ import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from onnxscript_ops.capture.control_flow import liveness, tails
+from onnxscript_ops.capture.control_flow import liveness, matching, tails
 from onnxscript_ops.capture.control_flow.liveness import within
-from onnxscript_ops.capture.heap import GENERATED
+from onnxscript_ops.capture.effects.snapshot import GENERATED
 
 Function = ast.FunctionDef | ast.Lambda
 _JUMPS = (ast.Break, ast.Continue)
 _BOUND_TO_A_FRAME = (ast.Yield, ast.YieldFrom, ast.Await, ast.NamedExpr)
-_PLAIN_SUBSCRIPTS = (ast.Constant, ast.Slice, ast.Tuple)
 _ITEM = f"{GENERATED}item"
 
 
@@ -56,14 +55,15 @@ def _only_raises(block: Sequence[ast.stmt]) -> bool:
 
 
 def _keeps_its_statements(function: ast.FunctionDef) -> bool:
-    """Some code means another thing once it is in a function of its own."""
+    """Whether moving the function's statements into nested functions would change their meaning."""
     for node in within(function.body):
         if isinstance(node, ast.Yield | ast.YieldFrom):
             return True
         if isinstance(node, ast.Name) and node.id in ("locals", "eval", "exec"):
             return True
-        if isinstance(node, ast.Try) and _exits([node]) and (node.orelse or _exits(node.finalbody)):
-            return True
+        if isinstance(node, ast.Try | ast.TryStar) and _exits([node]):
+            if node.orelse or _exits(node.finalbody):
+                return True
     return False
 
 
@@ -80,10 +80,11 @@ def _load(name: str) -> ast.Name:
 
 
 class Rewriter(ast.NodeTransformer):
-    """`site(node, **facts)` gives the string that will be replaced by that node's Site.
+    """Rewrites one function's syntax tree.
 
-    `deciding` has the spans of the expressions that decide inside and, after "tail", of the
-    statements that are to take in the rest of the function.
+    `site(node, **facts)` gives a string that will be replaced by that node's Site. `deciding` has
+    the spans of the expressions with guards inside them. A span after "tail" is that of a statement
+    into which the rest of the function is duplicated.
     """
 
     def __init__(
@@ -106,7 +107,8 @@ class Rewriter(ast.NodeTransformer):
 
     def _rewrite_statements(self, function: ast.FunctionDef) -> None:
         last = ast.copy_location(ast.Return(None), function.body[-1])
-        body = tails.duplicated([*function.body, last], self._takes_tail)
+        matching.as_branches(function)
+        body = tails.duplicated([*tails.with_short_chains(function.body), last], self._takes_tail)
         declarations = [
             node for node in within(body) if isinstance(node, ast.Global | ast.Nonlocal)
         ]
@@ -116,10 +118,12 @@ class Rewriter(ast.NodeTransformer):
         self._assigned = liveness.bound(body)
         self._private = (self._assigned | parameters) - liveness.seen_elsewhere(body)
         self._live = liveness.Liveness(body).after
-        branching = (
-            node for node in within(body) if isinstance(node, ast.If | ast.For | ast.While)
-        )
-        self._lists: dict[Any, Any] = {node: liveness.own_lists(body, node) for node in branching}
+        self._catches_unbound = liveness.catches_unbound(body)
+        branching = (x for x in within(body) if isinstance(x, ast.If | ast.For | ast.While))
+        self._unaliased: dict[ast.stmt, list[frozenset[str]]] = {
+            node: [liveness.unaliased(body, node, only_lists) for only_lists in (True, False)]
+            for node in branching
+        }
         # A nested function can assign only those variables that this one is seen to have.
         targets: Any = [ast.Name(name, ast.Store()) for name in sorted(self._assigned - outside)]
         never = [ast.If(ast.Constant(False), [ast.Assign(targets, ast.Constant(None))], [])]
@@ -134,7 +138,7 @@ class Rewriter(ast.NodeTransformer):
         function = ast.Attribute(ast.Constant(self._site(at, **facts)), method, ast.Load())
         call = ast.Call(function, list(args), [])
         place = getattr(at, "test", None) or getattr(at, "iter", None) or at
-        for node in (function.value, function, call):  # a frame is at the line where these end
+        for node in (function.value, function, call):  # a frame reports the line where these end
             node.lineno = node.end_lineno = place.lineno
             node.col_offset = node.end_col_offset = place.col_offset
         return call
@@ -151,11 +155,17 @@ class Rewriter(ast.NodeTransformer):
         return definition, _load(name)
 
     def _facts(self, node: ast.stmt, live: frozenset[str]) -> dict[str, Any]:
-        lists = self._lists.get(node, frozenset()) & self._private
-        return {"private": self._private, "live": live | self._live.get(node, live), "lists": lists}
+        lists, unaliased = self._unaliased.get(node, [frozenset()] * 2)
+        return {
+            "private": self._private,
+            "live": live | self._live.get(node, live),
+            "lists": lists & self._private,
+            "unaliased": unaliased & self._private,
+            "catches_unbound": self._catches_unbound,
+        }
 
     def _block(self, block: Sequence[ast.stmt], live: frozenset[str]) -> list[ast.stmt]:
-        """`live` is what is live after the block."""
+        """Rewrite a block. `live` has the variables that are live after it."""
         done: list[ast.stmt] = []
         for index, node in enumerate(block):
             rest = list(block[index + 1 :])
@@ -166,7 +176,16 @@ class Rewriter(ast.NodeTransformer):
             if not _exits([node]):
                 done += self._statement(node, frozenset())
                 continue
-            if isinstance(node, ast.If) and rest:  # the rest belongs to the side that goes on
+            exits = [at for at, later in enumerate(rest) if _exits([later])]
+            if len(exits) > tails.LONGEST_CHAIN:  # split in half, to limit the nesting of Ifs
+                cut = exits[len(exits) // 2]
+                before = live | liveness.read(*rest[cut:])
+                facts = self._facts(node, live) | {"live": before}
+                first, run_first = self._define(self._block([node, *rest[:cut]], before), node)
+                after, run_rest = self._define(self._block(rest[cut:], live), node)
+                outcome = self._call("unless_exited", rest[cut], run_first, run_rest, **facts)
+                return [*done, first, after, ast.Return(outcome)]
+            if isinstance(node, ast.If) and rest:  # the rest belongs to the arm that goes on
                 if _always_exits(node.body):
                     node.orelse, rest = [*node.orelse, *rest], []
                 elif _always_exits(node.orelse):
@@ -194,9 +213,7 @@ class Rewriter(ast.NodeTransformer):
             test = self._test(node.test)
             if _only_raises(node.body) or _only_raises(node.orelse):
                 facts["raising"] = _only_raises(node.body)
-            parts = [
-                self._define(self._block(side, live), node) for side in (node.body, node.orelse)
-            ]
+            parts = [self._define(self._block(arm, live), node) for arm in (node.body, node.orelse)]
             call = self._call("branch", node, test, *(name for _, name in parts), **facts)
         elif isinstance(node, ast.For | ast.While):
             if isinstance(node, ast.For):
@@ -223,9 +240,11 @@ class Rewriter(ast.NodeTransformer):
         if isinstance(node, ast.AnnAssign):  # a nonlocal variable may have no annotation
             plain = ast.Assign([node.target], node.value) if node.value else ast.Pass()
             return [self.visit(ast.copy_location(plain, node))]
-        if not isinstance(node, ast.With | ast.Try | ast.Match):
+        if not isinstance(node, ast.With | ast.Try | ast.TryStar | ast.Match):
             return [self.visit(node)]
         live |= liveness.read(node)
+        for item in getattr(node, "items", ()):
+            item.context_expr = self.visit(item.context_expr)
         for holder in (node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())):
             for field in ("body", "orelse", "finalbody"):
                 if block := getattr(holder, field, None):
@@ -233,8 +252,8 @@ class Rewriter(ast.NodeTransformer):
         return [node]
 
     def _test(self, node: ast.expr) -> ast.expr:
-        """An expression of which only the truth matters."""
-        if isinstance(node, ast.BoolOp) and _can_be_deferred(node):
+        """Rewrite an expression of which only the truth matters."""
+        if isinstance(node, ast.BoolOp) and _can_be_deferred(*node.values[1:]):
             operands = [self._call("truth", node, self._test(value)) for value in node.values]
             return self._chain(node, node.op, operands)
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
@@ -251,10 +270,10 @@ class Rewriter(ast.NodeTransformer):
     def visit_FunctionDef(self, node: ast.AST) -> ast.AST:
         return node
 
-    visit_AsyncFunctionDef = visit_ClassDef = visit_Lambda = visit_FunctionDef
+    visit_AsyncFunctionDef = visit_ClassDef = visit_Lambda = visit_TypeAlias = visit_FunctionDef
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
-        is_plain = _can_be_deferred(node)
+        is_plain = _can_be_deferred(*node.values[1:])
         self.generic_visit(node)
         return self._chain(node, node.op, node.values) if is_plain else node
 
@@ -262,19 +281,38 @@ class Rewriter(ast.NodeTransformer):
         return self._test(node) if isinstance(node.op, ast.Not) else self.generic_visit(node)
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
-        if not _can_be_deferred(node):
+        if not _can_be_deferred(node.body, node.orelse):
             return self.generic_visit(node)
-        sides = (_lambda(self.visit(side)) for side in (node.body, node.orelse))
-        return self._call("branch", node, self._test(node.test), *sides)
+        arms = (_lambda(self.visit(arm)) for arm in (node.body, node.orelse))
+        return self._call("branch", node, self._test(node.test), *arms)
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         if len(node.ops) == 1 and isinstance(node.ops[0], ast.In | ast.NotIn):
-            if isinstance(node.comparators[0], ast.Tuple | ast.List | ast.Set):
-                operands = map(self.visit, (node.left, node.comparators[0]))
-                found = self._call("membership", node, *operands)
-                is_in = isinstance(node.ops[0], ast.In)
-                return found if is_in else self._call("negation", node, found)
+            is_literal = isinstance(node.comparators[0], ast.Tuple | ast.List | ast.Set)
+            decides = ast.Constant(is_literal or span(node) in self._deciding)
+            operands = map(self.visit, (node.left, node.comparators[0]))
+            found = self._call("membership", node, *operands, decides)
+            return found if isinstance(node.ops[0], ast.In) else self._call("negation", node, found)
+        if len(node.ops) == 1 and isinstance(node.ops[0], ast.Is | ast.IsNot):
+            if not _is_none(node.comparators[0]):
+                found = self._call(
+                    "identical", node, *map(self.visit, (node.left, *node.comparators))
+                )
+                return (
+                    found
+                    if isinstance(node.ops[0], ast.Is)
+                    else self._call("negation", node, found)
+                )
         return self._forked(node, self.generic_visit)
+
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.AST:
+        def part(x: ast.expr) -> ast.expr:
+            if not isinstance(x, ast.FormattedValue):
+                return x
+            spec = self.visit(x.format_spec) if x.format_spec else ast.Constant("")
+            return self._call("field", node, self.visit(x.value), ast.Constant(x.conversion), spec)
+
+        return self._call("joined", node, *map(part, node.values))
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
         def item(x: ast.expr) -> ast.expr:
@@ -283,8 +321,11 @@ class Rewriter(ast.NodeTransformer):
 
         def indexed(node: Any) -> ast.AST:
             node.value = self.visit(node.value)
-            if isinstance(node.ctx, ast.Load) and not isinstance(node.slice, _PLAIN_SUBSCRIPTS):
-                node.value = self._call("subscripted", node, node.value)
+            parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+            if not any(isinstance(x, ast.Slice) for x in parts):
+                if not all(isinstance(x, ast.Constant) for x in parts):
+                    method = "subscripted" if isinstance(node.ctx, ast.Load) else "assigned"
+                    node.value = self._call(method, node, node.value)
             if isinstance(node.slice, ast.Tuple):
                 node.slice.elts = list(map(item, node.slice.elts))
             else:
@@ -293,10 +334,16 @@ class Rewriter(ast.NodeTransformer):
 
         return self._forked(node, indexed)
 
+    def visit_Dict(self, node: ast.Dict | ast.DictComp) -> ast.AST:
+        return self._call("table", node, self.generic_visit(node))  # type: ignore[arg-type]
+
+    visit_DictComp = visit_Dict
+
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
-        items = node.left.elts if isinstance(node.left, ast.List) else []
-        if isinstance(node.op, ast.Mult) and [type(x) is ast.Starred for x in items] == [False]:
-            return self._call("repeated", node, self.visit(node.left), self.visit(node.right))
+        if isinstance(node.op, ast.Mod):
+            node.left = self._call("left_of_modulo", node, self.visit(node.left))
+            node.right = self.visit(node.right)
+            return self._forked(node, lambda visited: visited)
         return self._forked(node, self.generic_visit)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
@@ -306,14 +353,21 @@ class Rewriter(ast.NodeTransformer):
                 first = [*self._function.args.posonlyargs, *self._function.args.args][0]
                 call.args = [_load("__class__"), _load(first.arg)]
             call.func = self._call("symbolic", call, call.func)
-            if span(call) in self._deciding:
-                call.func = self._call("deciding", call, call.func)
+            decides = ast.Constant(span(call) in self._deciding)
+
+            def checked(x: ast.expr) -> ast.expr:
+                is_plain = isinstance(x, ast.Starred | ast.Constant)
+                return x if is_plain else self._call("argument", call, x, decides)
+
+            call.args = list(map(checked, call.args))
+            for keyword in (keyword for keyword in call.keywords if keyword.arg):
+                keyword.value = checked(keyword.value)
             return call
 
         return self._forked(node, symbolic)
 
     def _forked(self, node: ast.expr, visit: Callable[[Any], Any]) -> Any:
-        """An expression that decides inside, out of our sight, is traced once for each answer."""
+        """Rewrite an expression. One with a guard inside it is traced once for each outcome."""
         decides = span(node) in self._deciding or len(getattr(node, "ops", ())) > 1
         is_read = isinstance(getattr(node, "ctx", ast.Load()), ast.Load)
         decides = decides and is_read and _can_be_deferred(node)
@@ -323,6 +377,11 @@ class Rewriter(ast.NodeTransformer):
     def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> ast.AST:
         has_closure = any(isinstance(inner, ast.Lambda) for inner in ast.walk(node))
         is_plain = _can_be_deferred(node) and not node.generators[0].is_async and not has_closure
+        is_filtered = is_plain and isinstance(node, ast.ListComp) and node.generators[-1].ifs
+        if is_filtered:
+            tests, node.generators[-1].ifs = node.generators[-1].ifs, []
+            both = ast.copy_location(ast.BoolOp(ast.And(), tests), tests[0])
+            test = self._test(both if len(tests) > 1 else tests[0])
         self.generic_visit(node)
         if not is_plain:
             return node
@@ -331,10 +390,18 @@ class Rewriter(ast.NodeTransformer):
             ast.Tuple([_load(_ITEM)], ast.Load()),
         )
         method = "listed" if isinstance(node, ast.ListComp) else "generated"
-        return self._call(method, node, source, _lambda(node, _ITEM))
+        items: ast.expr = node
+        if is_filtered:
+            node.elt = self._call("filtered", node, test, _lambda(node.elt))
+            items = self._call("chained", node, node)
+        return self._call(method, node, source, _lambda(items, _ITEM))
 
     visit_GeneratorExp = visit_ListComp
 
 
-def _can_be_deferred(node: ast.AST) -> bool:
-    return not any(isinstance(inner, _BOUND_TO_A_FRAME) for inner in ast.walk(node))
+def _can_be_deferred(*nodes: ast.AST) -> bool:
+    return not any(isinstance(x, _BOUND_TO_A_FRAME) for node in nodes for x in ast.walk(node))
+
+
+def _is_none(node: ast.expr) -> bool:
+    return isinstance(node, ast.Constant) and node.value is None

@@ -3,98 +3,157 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+import itertools
+import math
+from typing import TYPE_CHECKING, Any
 
+import sympy
 import torch
 
 from onnxscript_ops.capture.control_flow import lists
+from onnxscript_ops.capture.control_flow.branches import truth
+from onnxscript_ops.capture.control_flow.choices import Choices
+from onnxscript_ops.capture.control_flow.conversion import current
 from onnxscript_ops.capture.control_flow.forms import form_of, number
-from onnxscript_ops.capture.control_flow.lists import DynamicList, DynamicRange
-from onnxscript_ops.capture.heap import UNDEFINED
-from onnxscript_ops.torch_adapter import SYMBOLS, pytree
+from onnxscript_ops.capture.control_flow.lists import DynamicList, DynamicRange, Indexed
+from onnxscript_ops.capture.tracer import regions
+from onnxscript_ops.capture.tracer.guards import Kind
+from onnxscript_ops.capture.tracer.recording import MAYBE_A_NUMBER
+from onnxscript_ops.torch_compat import SYMBOLS, pytree, symbols
+
+if TYPE_CHECKING:
+    from onnxscript_ops.capture.control_flow.sites import Site
 
 
 @form_of(len)
-def _length(site: Any, x: Any) -> Any:
+def _length(site: Site, x: object) -> Any:
     if isinstance(x, DynamicList):
         return x.length
     return lists.indexed(x).length if lists.is_dynamic(x) else NotImplemented  # type: ignore[union-attr]
 
 
 @form_of(range)
-def _range(site: Any, *limits: Any) -> Any:
+def _range(site: Site, *limits: Any) -> Any:
     limits = tuple(map(number, limits))
     if not any(isinstance(limit, torch.SymInt) for limit in limits):
         return NotImplemented
     start, stop, step = (0, *limits, 1) if len(limits) == 1 else (*limits, 1)[:3]
     distance, stride = (stop - start, step) if step > 0 else (start - stop, -step)
     length = torch.sym_max((distance + stride - 1) // stride, 0)
-    return DynamicRange(length, lambda index: start + index * step, is_range=True)
+    return DynamicRange(site, Indexed.fixed(length, lambda index: start + index * step), range)
 
 
 @form_of(enumerate)
-def _enumerated(site: Any, sequence: Any, start: Any = 0) -> Any:
+def _enumerated(site: Site, sequence: Any, start: Any = 0) -> Any:
     if not lists.is_dynamic(sequence):
         return NotImplemented
-    length, item = lists.indexed(sequence)  # type: ignore[misc]
-    return DynamicRange(length, lambda index: (index + start, item(index)))
+    length_at, item = lists.indexed(sequence)  # type: ignore[misc]
+    pairs = Indexed(length_at, lambda index: (index + start, item(index)))
+    return DynamicRange(site, pairs, enumerate)
 
 
 @form_of(reversed)
-def _reversed(site: Any, sequence: Any) -> Any:
+def _reversed(site: Site, sequence: Any) -> Any:
     if not lists.is_dynamic(sequence):
         return NotImplemented
-    length, item = lists.indexed(sequence)  # type: ignore[misc]
-    return DynamicRange(length, lambda index: item(length - 1 - index))
+    return DynamicRange(site, lists.backwards(lists.indexed(sequence)), reversed)  # type: ignore[arg-type]
 
 
 @form_of(zip)
-def _zipped(site: Any, *sequences: Any, strict: bool = False) -> Any:
-    parts: list[Any] = [lists.indexed(sequence) for sequence in sequences]
-    if not any(map(lists.is_dynamic, sequences)) or any(part is None for part in parts):
+def _zipped(site: Site, *sequences: Any, strict: bool = False) -> Any:
+    can_be_indexed = (lists.is_dynamic(x) or lists.indexed(x) for x in sequences)
+    if not any(map(lists.is_dynamic, sequences)) or not all(can_be_indexed):
         return NotImplemented
+    parts: list[Any] = [lists.indexed(sequence) for sequence in sequences]
     for part in parts[1:] if strict else ():
         torch._check(part.length == parts[0].length)
-    length = functools.reduce(torch.sym_min, (part.length for part in parts))
-    return DynamicRange(length, lambda index: tuple(part.item(index) for part in parts))
+
+    def shortest(index: Any) -> Any:
+        return functools.reduce(torch.sym_min, (part.length_at(index) for part in parts))
+
+    tuples = Indexed(shortest, lambda index: tuple(part.item(index) for part in parts))
+    return DynamicRange(site, tuples, zip)
+
+
+@form_of(itertools.product)
+def _product(site: Site, *sequences: Any, repeat: int = 1) -> Any:
+    if not any(map(lists.is_dynamic, sequences)):
+        return NotImplemented
+    copies = (x.twin() if isinstance(x, DynamicList) else x for x in sequences)  # it reads ahead
+    parts = [lists.indexed(x) or _indexed(site, list(x)) for x in copies] * repeat
+    lengths = [part.length for part in parts]
+
+    def item(index: Any) -> tuple[Any, ...]:
+        steps = (math.prod(lengths[axis + 1 :]) for axis in range(len(parts)))
+        return tuple(part.item(index // step % part.length) for part, step in zip(parts, steps))
+
+    return DynamicRange(site, Indexed.fixed(math.prod(lengths), item), itertools.product)
+
+
+def _indexed(site: Site, items: list[Any]) -> Indexed:
+    return Indexed.fixed(len(items), Choices(site, items).__getitem__)
 
 
 @form_of(sum)
-def _total(site: Any, items: Any, start: Any = 0) -> Any:
+def _total(site: Site, items: Any, start: Any = 0) -> Any:
     if not isinstance(items, DynamicList):
         return NotImplemented
-    if items.tensor is UNDEFINED:
+    if not items.has_items:
         return start
     if items.has_numbers:
         return start + items.stacked().sum().item()
     rows = start + items.stacked()[:0] if isinstance(start, int) else items.stacked()
-    return start + items.stacked().sum(0, dtype=rows.dtype)
+    total = start + items.stacked().sum(0, dtype=rows.dtype)
+    if total.ndim and getattr(start, "ndim", 0) < total.ndim:
+        if site in current().peeled and _is_empty_only_with_an_input(items.length):
+            current().recording.ledger.check(items.length > 0, True, Kind.REPRESENTABLE)
+        elif site in current().peeled:
+            current().check(items.length > 0, "the sum of nothing is a number")
+        elif truth(items.length > 0) is not True:
+            regions.node_of(total).meta[MAYBE_A_NUMBER] = site
+    return total
+
+
+def _is_empty_only_with_an_input(length: torch.SymInt) -> bool:
+    env = length.node.shape_env
+    smallest = symbols.Assignment(env, lambda x: sympy.S.One if env.var_to_sources.get(x) else None)
+    return bool(smallest(length.node.expr))
 
 
 @form_of(torch.unbind)
-def unbound(site: Any, x: torch.Tensor, dim: int = 0) -> Any:
+def unbound(site: Site, x: torch.Tensor, dim: int = 0) -> Any:
     is_dynamic = isinstance(x.shape[dim], torch.SymInt)
-    return lists.rows_of(site, x.movedim(dim, 0)) if is_dynamic else NotImplemented
+    return (
+        lists.rows_of(site, x.movedim(dim, 0)).standing_for(tuple) if is_dynamic else NotImplemented
+    )
 
 
-def listed(site: Any, x: torch.Tensor) -> Any:
+def listed(site: Site, x: torch.Tensor) -> Any:
     is_dynamic = x.ndim == 1 and lists.is_dynamic(x)
     return lists.rows_of(site, x, as_numbers=True) if is_dynamic else NotImplemented
 
 
 @form_of(torch.split)
-def split(site: Any, x: torch.Tensor, sizes: Any = None, dim: int = 0, **named: Any) -> Any:
+def split(site: Site, x: torch.Tensor, sizes: Any = None, dim: int = 0, **named: object) -> Any:
     if not isinstance(sizes, DynamicList):
         return NotImplemented
     ends = sizes.stacked().cumsum(0)
     starts = ends - sizes.stacked()
-    return DynamicRange(
-        sizes.length, lambda i: torch.ops.aten.slice(x, dim, starts[i].item(), ends[i].item())
-    )
+
+    def piece(index: Any) -> torch.Tensor:
+        return torch.ops.aten.slice(x, dim, starts[index].item(), ends[index].item())
+
+    return DynamicRange(site, Indexed.fixed(sizes.length, piece), tuple)
 
 
 @form_of(torch.tensor, torch.as_tensor)
-def _tensor(site: Any, items: Any, dtype: Any = None, device: Any = None, **others: Any) -> Any:
+def _tensor(
+    site: Site,
+    items: Any,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+    **others: object,
+) -> Any:
     if (x := lists.as_tensor(items)) is None:
         items = list(items) if isinstance(items, torch.Size) else items
         is_symbolic = any(isinstance(item, SYMBOLS) for item in pytree.tree_leaves(items))
@@ -104,12 +163,12 @@ def _tensor(site: Any, items: Any, dtype: Any = None, device: Any = None, **othe
     return x.reshape(x.shape[0]).to(device, dtype, copy=True)
 
 
-def new_tensor(site: Any, x: torch.Tensor, items: Any, **options: Any) -> Any:
+def new_tensor(site: Site, x: torch.Tensor, items: Any, **options: Any) -> Any:
     return _tensor(site, items, **{"dtype": x.dtype, "device": x.device, **options})
 
 
-def _legacy_tensor(dtype: Any, site: Any, *args: Any) -> Any:
-    """Integers and a torch.Size are a shape to these constructors."""
+def _legacy_tensor(dtype: torch.dtype | None, site: Site, *args: Any) -> Any:
+    """`torch.FloatTensor(data)` and its kin. They read integers and a torch.Size as a shape."""
     is_data = len(args) == 1 and not isinstance(args[0], torch.Size | torch.SymInt)
     return _tensor(site, args[0], dtype or torch.get_default_dtype()) if is_data else NotImplemented
 
@@ -121,10 +180,17 @@ for _kind in (torch.FloatTensor, torch.DoubleTensor, torch.IntTensor, torch.Long
 form_of(torch.Tensor)(functools.partial(_legacy_tensor, None))
 
 
-@form_of(list, tuple)
-def _copied(site: Any, items: Any) -> Any:
+def _copied(kind: type, site: Site, items: Any) -> Any:
     if isinstance(items, torch.Tensor) and items.ndim:
-        return unbound(site, items)
-    if isinstance(items, DynamicRange) and items.is_range:
-        return lists.rows_of(site, lists.as_tensor(items), as_numbers=True)  # type: ignore[arg-type]
-    return items[:] if isinstance(items, DynamicList) and items.axis is None else NotImplemented
+        copy = unbound(site, items)
+    elif isinstance(items, DynamicRange) and items.kind is range:
+        copy = lists.rows_of(site, lists.as_tensor(items), as_numbers=True)  # type: ignore[arg-type]
+    elif isinstance(items, DynamicList):
+        copy = items.twin()
+    else:
+        return NotImplemented
+    return copy if copy is NotImplemented else copy.standing_for(kind)
+
+
+for _class in (list, tuple):
+    form_of(_class)(functools.partial(_copied, _class))

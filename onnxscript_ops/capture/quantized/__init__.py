@@ -16,7 +16,7 @@ from onnxscript_ops.capture.quantized import fake_quantization, kernels, packed,
 
 
 class _Called(torch.nn.Module):
-    """torch.export would interpret a GraphModule's graph, and never call its forward."""
+    """Wraps a GraphModule, whose graph torch.export would interpret without calling `forward`."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()

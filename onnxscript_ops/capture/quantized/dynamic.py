@@ -8,12 +8,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from onnxscript_ops import torch_adapter
+from onnxscript_ops import torch_compat
 from onnxscript_ops.capture.quantized.packed import Cell, Layer, decomposed
 from onnxscript_ops.errors import ExportError
 
 State = Sequence[torch.Tensor]
-#: From the projections of the input and of the hidden state, and the state, to the next state.
+#: Computes the next state from the projections of the input and of the hidden state, and the state.
 Gates = Callable[[torch.Tensor, torch.Tensor, State], State]
 
 SMALLEST_SCALE = 6.1e-5
@@ -54,7 +54,7 @@ def cell(gates: Gates) -> Callable[..., Any]:
 
 
 def network(gates: Gates) -> Callable[..., Any]:
-    def run(x: torch.Tensor, hx: Any, cells: Any, *settings: Any, **unused: Any) -> Any:
+    def run(x: torch.Tensor, hx: Any, cells: Any, *settings: Any, **unused: object) -> Any:
         if len(settings) != 6:
             raise ExportError("A quantized LSTM or GRU cannot take a PackedSequence: pad it.")
         _, _, dropout, training, bidirectional, batch_first = settings
@@ -77,7 +77,10 @@ def network(gates: Gates) -> Callable[..., Any]:
 def _sweep(
     gates: Gates, cell: Cell, x: torch.Tensor, state: State, backward: bool
 ) -> tuple[State, torch.Tensor]:
-    """As in PyTorch's kernel, the input has one scale, and the hidden state one for each step."""
+    """Run one direction of a layer.
+
+    As in PyTorch's kernel, the input has one scale, and the hidden state one for each step.
+    """
     is_quantized, count = not cell.hidden.weight.levels.is_floating_point(), len(state)
     weight, bias = cell.hidden.weight.dequantize(), cell.hidden.bias
 
@@ -88,7 +91,7 @@ def _sweep(
         return [*after, after[0].clone()]
 
     inputs = linear(x, cell.input, cell.reduce_range)
-    *final, y = torch_adapter.scan(
+    *final, y = torch_compat.scan(
         step,
         [part.contiguous().clone() for part in state],
         [inputs.flip(0) if backward else inputs],

@@ -24,7 +24,7 @@ class _Stored(torch.nn.Module):
 
 
 def _is_fake_quantizer(module: Any) -> bool:
-    """torch.ao and torchao each have these classes. Learnable ones compute their scales."""
+    """Whether the module is a plain FakeQuantize, of torch.ao or of torchao."""
     names = {kind.__name__ for kind in type(module).__mro__}
     forward = type(module).forward if "FakeQuantize" in names else None
     return forward is not None and forward.__module__.startswith(("torch.ao.", "torchao."))
@@ -41,7 +41,7 @@ def edits(modules: dict[str, torch.nn.Module], weights: packed.Weights) -> Itera
 
 
 def _fixed(module: Any, path: str) -> Any:
-    """Its forward, without the branches on its flags."""
+    """A FakeQuantize module's `forward`, without the branches on its flags."""
     if module.observer_enabled.item() and "FixedQParams" not in type(module).__name__:
         raise ExportError(
             f"The observer of `{path}` is on, even in eval mode, so its scale changes with every "
@@ -59,7 +59,10 @@ def _fixed(module: Any, path: str) -> Any:
 
 
 def _parameters(module: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """The fused kind works its scale out anew in each call, from the range that it observed."""
+    """The scale and zero point.
+
+    A fused module derives them in each call, from its observed range.
+    """
     if "Fused" in type(module).__name__:
         module = copy.deepcopy(module)
         module(torch.zeros(module.activation_post_process.min_val.numel(), 1).to(module.scale))

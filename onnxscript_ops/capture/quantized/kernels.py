@@ -7,7 +7,7 @@ and zero point are kept beside it.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from onnxscript_ops.capture.quantized import dynamic
 from onnxscript_ops.capture.quantized.packed import STORAGE, Layer, Table, decomposed
 from onnxscript_ops.errors import ExportError
-from onnxscript_ops.torch_adapter import pytree
+from onnxscript_ops.torch_compat import Args, Keywords, pytree
 
 
 class Grid(NamedTuple):
@@ -51,7 +51,7 @@ def _batch_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, eps: f
 
 
 def _embedding_bag(table: Table, indices: torch.Tensor, offsets: Any, *settings: Any) -> Any:
-    """The kernel always sums."""
+    """A quantized embedding bag. Its kernel always sums, whatever the mode."""
     _, _, pruned, factors, _, last_offset = settings
     if pruned:
         raise ExportError("A pruned quantized EmbeddingBag cannot be exported: do not prune it.")
@@ -103,7 +103,7 @@ _GRID_ARGUMENTS = (
 
 
 def _dynamic_convolution(name: str, x: Any, layer: Layer, reduce_range: bool = False) -> Any:
-    """The kernel rounds its result to the grid of its input."""
+    """A dynamically quantized convolution, which rounds its result to its input's grid."""
     limits = 0, 127 if reduce_range else 255
     scale, zero = decomposed.choose_qparams.tensor(x, *limits, dynamic.SMALLEST_SCALE, torch.uint8)
     grid = Grid(scale, zero, torch.quint8)
@@ -133,9 +133,9 @@ _KEEP_THE_GRID = frozenset(
     relu relu6 repeat reshape reshape_as select split squeeze stack t threshold transpose unbind
     unflatten unsqueeze view view_as""".split()
 )
-#: Those with a scale of their own, and the lowest of their values.
+#: Functions whose result has a fixed scale: that scale, and their lowest value.
 _BOUNDED = {"sigmoid": (1 / 256, 0), "hardsigmoid": (1 / 256, 0), "tanh": (1 / 128, -1)}
-#: Those that give the same for the float tensor.
+#: Functions that give the same result for the float tensor.
 _IGNORE_THE_GRID = frozenset("argmax argmin eq ge gt le lt ne new_ones new_zeros".split())
 
 
@@ -144,7 +144,7 @@ class _ReferenceForm(TorchFunctionMode):
         super().__init__()
         self.grids: Any = WeakIdKeyDictionary()
 
-    def first_grid(self, tree: Any) -> Grid | None:
+    def first_grid(self, tree: object) -> Grid | None:
         tensors = (x for x in pytree.tree_leaves(tree) if isinstance(x, torch.Tensor))
         return next((self.grids[x] for x in tensors if x in self.grids), None)
 
@@ -155,7 +155,9 @@ class _ReferenceForm(TorchFunctionMode):
         self.grids[y] = grid
         return y
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: Sequence[type], args: Args = (), kwargs: Keywords | None = None
+    ) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         name = func.__self__.__name__ if name == "__get__" else name
         if func is torch.quantize_per_tensor:
@@ -169,7 +171,7 @@ class _ReferenceForm(TorchFunctionMode):
             return func(*args, **kwargs)
         return self._on_quantized(func, name, grid, args, kwargs)
 
-    def _kernel(self, packet: Any, name: str, args: Any, kwargs: Any) -> Any:
+    def _kernel(self, packet: Any, name: str, args: Args, kwargs: Keywords) -> Any:
         base = name if name in _DYNAMIC or name in _STATIC else name.replace("_relu", "")
         finish = (lambda y: y) if base == name else torch.relu
         if base in _DYNAMIC:
@@ -183,7 +185,9 @@ class _ReferenceForm(TorchFunctionMode):
                 return self.quantized(finish(_STATIC[base](*operands)), grid)
         raise _no_reference_form(f"quantized.{name}")
 
-    def _on_quantized(self, func: Any, name: str, grid: Grid, args: Any, kwargs: Any) -> Any:
+    def _on_quantized(
+        self, func: Callable[..., Any], name: str, grid: Grid, args: Args, kwargs: Keywords
+    ) -> Any:
         x: Any = args[0] if args else None
         base = name if name.endswith("__") else name.rstrip("_")
         answers = {
@@ -219,7 +223,7 @@ def _no_reference_form(name: str) -> ExportError:
     )
 
 
-def _bound(packet: Any, grid: Grid, args: Any, kwargs: Any) -> tuple[list[Any], Grid]:
+def _bound(packet: Any, grid: Grid, args: Args, kwargs: Keywords) -> tuple[list[Any], Grid]:
     """A kernel's operands in the order of its schema, and the grid of its result."""
     names = [x.name for x in getattr(packet, packet.overloads()[0])._schema.arguments]
     given = {**dict(zip(names, args)), **kwargs}
@@ -231,8 +235,8 @@ def _bound(packet: Any, grid: Grid, args: Any, kwargs: Any) -> tuple[list[Any], 
     return [given[name] for name in names if name in given], grid
 
 
-def _with_scalar(name: str, grid: Grid, x: Any, number: Any) -> tuple[torch.Tensor, Grid]:
-    """These kernels move the grid with the values."""
+def _with_scalar(name: str, grid: Grid, x: object, number: Any) -> tuple[torch.Tensor, Grid]:
+    """A quantized sum or product with a number, and its grid, which moves with the values."""
     x, number = (x, number) if isinstance(x, torch.Tensor) else (number, x)
     if isinstance(number, torch.Tensor) or isinstance(grid.scale, torch.Tensor):
         raise _no_reference_form(f"quantized.{name}")

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, TypeAlias, TypeVar
 
 import torch
+import torch.nn.functional as F
 
 from onnxscript_ops.errors import ExportError
 
@@ -46,7 +47,7 @@ class Weights:
 
 
 class Weight(torch.nn.Module):
-    """Integers with one scale and zero point, or one for each channel. Or else float16."""
+    """A weight in float16, or in integers with a scale and zero point per tensor or channel."""
 
     levels: torch.Tensor
     scale: torch.Tensor
@@ -115,7 +116,7 @@ class Table(torch.nn.Module):
         weights.store(self, levels=levels, scale=scale, offset=offset)
 
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
-        levels = self.levels[indices]
+        levels = F.embedding(indices, self.levels)  # which rejects a negative index
         if self.is_4_bit:
             levels = torch.stack([levels % 16, levels // 16], -1).flatten(-2)[..., : self.width]
         return levels * self.scale[indices].float() + self.offset[indices].float()
@@ -131,14 +132,14 @@ class Cell(torch.nn.Module):
         self.input, self.hidden = (Layer(layer, weights) for layer in layers)
 
 
-def _is_packed(x: Any) -> bool:
+def _is_packed(x: object) -> bool:
     if not isinstance(x, torch.ScriptObject):
         return False
     return x._type().name().endswith(("PackedParamsBase", "CellParamsBase"))  # type: ignore[attr-defined]
 
 
 def is_converted(module: torch.nn.Module) -> bool:
-    """Whether it runs PyTorch's quantized kernels."""
+    """Whether the module runs PyTorch's quantized kernels."""
     homes = ("torch.ao.nn.quantized", "torch.ao.nn.intrinsic.quantized")
     if type(module).__name__.endswith("FloatFunctional"):
         return False

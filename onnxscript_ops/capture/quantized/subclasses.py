@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from onnxscript_ops.capture.quantized import packed
 from onnxscript_ops.errors import ExportError
-from onnxscript_ops.torch_adapter import pytree
+from onnxscript_ops.torch_compat import Args, Keywords, pytree
 
 torchao: Any = torch.ops.torchao
 _INT8 = -128, 127
@@ -43,11 +43,19 @@ class _Weight(torch.nn.Module):
         operands = self.qdata, self.block_size, self.scale, self.zero_point
         return torchao.dequantize_affine(*operands, torch.int8, *_INT8, self.dtype)
 
-    def layer(self, function: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def layer(
+        self, function: Callable[..., Any], x: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> torch.Tensor:
         return function(x, self.dequantize(), *args, **kwargs)
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Args = (),
+        kwargs: Keywords | None = None,
+    ) -> Any:
         if func in (F.linear, F.conv2d) and isinstance(args[1], _Weight):
             return args[1].layer(func, args[0], *args[2:], **kwargs or {})
         args, kwargs = pytree.tree_map_only(_Weight, _Weight.dequantize, (args, kwargs or {}))
@@ -61,7 +69,9 @@ class _Intx(_Weight):
         super().__init__(weight, weights)
         self.rounds_inputs = weight.activation_quantization is not None
 
-    def layer(self, function: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def layer(
+        self, function: Callable[..., Any], x: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> torch.Tensor:
         if self.rounds_inputs:
             block = [1] * (x.ndim - 1) + [x.shape[-1]]
             grid = torchao.choose_qparams_affine(
@@ -88,7 +98,9 @@ class _Int8(_Weight):
         for name in ("act_pre_scale", "act_quant_scale", "act_quant_zero_point"):
             self.register_buffer(name, getattr(weight, name))
 
-    def layer(self, function: Any, x: torch.Tensor, bias: Any = None) -> torch.Tensor:  # type: ignore[override]
+    def layer(  # type: ignore[override]
+        self, function: Callable[..., Any], x: torch.Tensor, bias: Any = None
+    ) -> torch.Tensor:
         dtype, x = x.dtype, x if self.act_pre_scale is None else x * self.act_pre_scale
         if self.inputs is None:
             return F.linear(x, self.dequantize().to(x.dtype), bias).to(dtype)

@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from onnxscript_ops import torch_adapter
-from onnxscript_ops.capture.adapters import objects
-from onnxscript_ops.torch_adapter import pytree, trees
+from onnxscript_ops import torch_compat
+from onnxscript_ops.capture.overrides import objects
+from onnxscript_ops.torch_compat import pytree, trees
 
-#: In the place of an attribute that the model has not set yet.
+#: Stands for an attribute that the model has not set yet.
 MISSING: Any = type("Missing", (), {})()
+#: A recurrent network lists its own weights again under such names, on each call.
+LISTED_WEIGHTS = "_flat_weight"
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
-_DATA = (torch.Tensor, int, float, *torch_adapter.SYMBOLS)
+_DATA = (torch.Tensor, int, float, *torch_compat.SYMBOLS)
 
 
 class Attribute(NamedTuple):
@@ -30,7 +32,7 @@ class Attribute(NamedTuple):
     def get(self) -> Any:
         return self._holder().get(self.name, MISSING)
 
-    def set(self, value: Any) -> None:
+    def set(self, value: object) -> None:
         if value is MISSING:
             self._holder().pop(self.name, None)
         else:
@@ -43,31 +45,30 @@ class Attribute(NamedTuple):
 def attributes(model: torch.nn.Module) -> Iterator[tuple[Attribute, Any]]:
     for prefix, module in model.named_modules():
         for name, value in {**module._parameters, **module._buffers, **vars(module)}.items():
-            # A recurrent network lists its own weights again, on each call.
-            if name not in _OF_EVERY_MODULE and not name.startswith("_flat_weight"):
+            if name not in _OF_EVERY_MODULE and not name.startswith(LISTED_WEIGHTS):
                 yield Attribute(module, name, f"{prefix}.{name}" if prefix else name), value
 
 
-def contents(value: Any) -> dict[trees.Path, Any]:
-    """Its tensors and numbers, by their keys."""
+def contents(value: object) -> dict[trees.Path, Any]:
+    """The tensors and numbers in a value, by their keys."""
     leaves = trees.leaves_by_path(objects.opened(value))
     return {keys: x for keys, x in leaves.items() if isinstance(x, _DATA)}
 
 
-def refilled(value: Any, new: dict[trees.Path, Any]) -> Any:
-    """A copy of its containers and objects, with other contents."""
+def refilled(value: object, new: dict[trees.Path, Any]) -> Any:
+    """A copy of a value's containers and objects, with other tensors and numbers in them."""
     leaves, structure = pytree.tree_flatten(objects.opened(value))
     leaves = [new.get(keys, x) for keys, x in zip(trees.paths(structure), leaves)]
     return objects.closed(value, pytree.tree_unflatten(leaves, structure))
 
 
-def copied(value: Any) -> Any:
-    """A copy that shares only its tensors and numbers."""
+def copied(value: object) -> Any:
+    """A deep copy of a value that shares its tensors and numbers."""
     shared = (MISSING, *contents(value).values())
     return copy.deepcopy(value, {id(x): x for x in shared})
 
 
-def number_type(x: Any) -> torch.dtype | None:
+def number_type(x: object) -> torch.dtype | None:
     """The dtype in which a number is carried, or None for a tensor."""
     if isinstance(x, torch.Tensor):
         return None
@@ -81,5 +82,5 @@ def as_tensor(x: Any) -> torch.Tensor:
 
 
 def layout(held: dict[trees.Path, Any]) -> dict[trees.Path, Any]:
-    """What one input of a graph cannot vary in."""
+    """The dtype and rank of each leaf, which an input of a graph cannot vary."""
     return {keys: number_type(x) or (x.dtype, x.ndim) for keys, x in held.items()}

@@ -18,12 +18,13 @@ from onnxscript_ops.capture.state import writes
 from onnxscript_ops.capture.state.attributes import (
     Attribute,
     as_tensor,
+    attributes,
     contents,
     copied,
     layout,
     refilled,
 )
-from onnxscript_ops.torch_adapter import trees
+from onnxscript_ops.torch_compat import Args, trees
 
 KEYWORD = "carried_state"
 
@@ -48,7 +49,7 @@ class Held:
 
     @property
     def starts_unset(self) -> bool:
-        """It starts as None, or as anything else that the same inputs cannot stand for."""
+        """Whether the attribute starts as None, or as another value unlike its later ones."""
         return self.like is not self.first
 
 
@@ -58,8 +59,10 @@ class State:
         self.held: dict[Attribute, Held] = {}
         #: Whether an empty tensor stands for a variable that is unset.
         self.tells_first_call = False
-        #: Of the last capture: each attribute that changed, with its contents before and after.
+        #: Each attribute that the last capture changed, with its contents before and after.
         self.changes: dict[Attribute, tuple[writes.Contents, writes.Contents, Any]] = {}
+        #: What each attribute held before the first trace, and whether all state has been found.
+        self.originals, self.is_settled = dict(attributes(model)), False
         self._given: dict[str, Tensor] = {}
         self._next: dict[str, Tensor] = {}
 
@@ -95,7 +98,7 @@ class State:
         return values | {name: values[name].narrow(at, 0, 0) for name, at in self._unset().items()}
 
     def current(self) -> dict[str, Tensor]:
-        """What the model holds now."""
+        """The state that the model holds now, by name."""
         values: dict[str, Tensor] = {}
         for attribute, held in self.held.items():
             now = contents(attribute.get())
@@ -103,22 +106,20 @@ class State:
         return self._outward(values)
 
     def _outward(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
-        """A tensor of rank 0 cannot be empty."""
+        """The state as the graph has it. An unset scalar gets an axis, so that it can be empty."""
         unset = self._unset() if self._marker else {}
         return {name: x[None] if name in unset and not x.ndim else x for name, x in values.items()}
 
     @contextlib.contextmanager
     def carried(self) -> Iterator[None]:
-        """The model takes `KEYWORD`, and returns `(output, next state)`."""
+        """Have the model take its state as `KEYWORD`, and return `(output, next state)`."""
         forward = self.model.forward
 
-        def take(module: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        def take(module: torch.nn.Module, args: Args, kwargs: dict[str, Any]) -> Any:
             self._given = kwargs[KEYWORD]
             return args, {name: x for name, x in kwargs.items() if name != KEYWORD}
 
         def carrying(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_dynamo_compiling():
-                raise NotImplementedError("a strict capture cannot carry state")
             call = functools.partial(self._call, functools.partial(forward, *args, **kwargs))
             is_first = self._marker and self._given[self._marker[0]].shape[self._marker[1]] == 0
             site = Site(__file__, 0)

@@ -1,42 +1,45 @@
-"""Captures a model again and again, until its state is known: what it is, and which axes vary."""
+"""Finds a model's state in its traces: what it is, and which axes vary."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
-from onnxscript_ops import torch_adapter
+from onnxscript_ops import torch_compat
 from onnxscript_ops.capture.state import writes
 from onnxscript_ops.capture.state.attributes import (
     MISSING,
     Attribute,
     as_tensor,
-    attributes,
     contents,
     layout,
     number_type,
 )
 from onnxscript_ops.capture.state.carrier import Held, State, Variable
 from onnxscript_ops.errors import ExportError
-from onnxscript_ops.torch_adapter import storage_of, trees
+from onnxscript_ops.torch_compat import storage_of, trees
 
 
-def settled(state: State, capture: Callable[[], ExportedProgram]) -> ExportedProgram:
-    """`capture` reads the state's examples and axes, which are filled in here."""
-    originals = dict(attributes(state.model))
-    program = capture()
-    while _add_writes(state, program, originals) or _add_axes(state, program):
-        program = capture()
-    has_dropped = _drop_unread(state, program)
+def has_grown(state: State, program: ExportedProgram) -> bool:
+    """Add what a trace shows to the state.
+
+    True if the model must be traced again, with new inputs.
+    """
+    if state.is_settled:
+        return False
+    if _add_writes(state, program, state.originals) or _add_axes(state, program):
+        return True
+    has_dropped, state.is_settled = _drop_unread(state, program), True
     state.tells_first_call = any(held.starts_unset for held in state.held.values())
-    return capture() if has_dropped or state.tells_first_call else program
+    return has_dropped or state.tells_first_call
 
 
 def _add_writes(state: State, program: ExportedProgram, originals: dict[Attribute, Any]) -> bool:
     count, has_new_layout = len(state.variables), False
+    written = writes.written_in_place(program)
+    _refuse_optimizers(originals, written)
 
     def add(attribute: Attribute, places: Any) -> None:
         first = originals[attribute]
@@ -60,7 +63,7 @@ def _add_writes(state: State, program: ExportedProgram, originals: dict[Attribut
                 variable.dynamic = _dynamic_axes(after[keys])
         else:
             add(attribute, writes.changed(before, after))
-    if written := writes.written_in_place(program):
+    if written:
         owners: dict[int, Any] = {}
         for attribute, value in originals.items():
             for keys, x in contents(value).items():
@@ -80,18 +83,28 @@ def _add_writes(state: State, program: ExportedProgram, originals: dict[Attribut
     return has_new_layout or len(state.variables) != count
 
 
-def _example(x: Any) -> torch.Tensor:
+def _refuse_optimizers(originals: dict[Attribute, Any], written: set[int]) -> None:
+    for attribute, value in originals.items():
+        groups = value.param_groups if isinstance(value, torch.optim.Optimizer) else []
+        if any(storage_of(x) in written for group in groups for x in group["params"]):
+            raise ExportError(
+                f"`{attribute.path}` cannot be state: it is an optimizer, and takes steps. Pass "
+                "state=False to export its first step, or write the update with tensor operators."
+            )
+
+
+def _example(x: object) -> torch.Tensor:
     """The value itself, or for one that is being traced, zeros of a size that it may have."""
-    if isinstance(x, torch_adapter.SYMBOLS):
+    if isinstance(x, torch_compat.SYMBOLS):
         return torch.zeros((), dtype=number_type(x))
-    if not isinstance(x, torch.Tensor) or not torch_adapter.is_fake(x):
+    if not isinstance(x, torch.Tensor) or not torch_compat.is_fake(x):
         return as_tensor(x).detach()
     hints = (n.node.hint if isinstance(n, torch.SymInt) else n for n in x.shape)
     return torch.zeros([2 if n is None else int(n) for n in hints], dtype=x.dtype, device=x.device)
 
 
-def _dynamic_axes(x: Any) -> set[int]:
-    sizes = map(torch_adapter.expression, getattr(x, "shape", ()))
+def _dynamic_axes(x: object) -> set[int]:
+    sizes = map(torch_compat.expression, getattr(x, "shape", ()))
     return {axis for axis, size in enumerate(sizes) if not isinstance(size, int)}
 
 
@@ -110,7 +123,7 @@ def _add_axes(state: State, program: ExportedProgram) -> bool:
     has_added = False
     for name, (_, result) in _ends(state, program).items():
         variable, sizes = state.variables[name], result.meta["val"].shape
-        pairs = enumerate(zip(variable.example.shape, map(torch_adapter.expression, sizes)))
+        pairs = enumerate(zip(variable.example.shape, map(torch_compat.expression, sizes)))
         if new := {axis for axis, (was, now) in pairs if was != now} - variable.dynamic:
             variable.dynamic |= new
             has_added = True
@@ -118,7 +131,7 @@ def _add_axes(state: State, program: ExportedProgram) -> bool:
 
 
 def _drop_unread(state: State, program: ExportedProgram) -> bool:
-    """What each call overwrites before it reads it is no state, as weight_norm's weight is not."""
+    """Drop the variables that each call overwrites before it reads them, such as weight_norm's."""
     ends = _ends(state, program)
 
     def is_read(path: str) -> bool:

@@ -6,12 +6,12 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import onnx_ir as ir
 import torch
 
 from onnxscript_ops.graph import (
     Dim,
     Tensor,
-    arange,
     concat,
     constant,
     expand,
@@ -24,11 +24,11 @@ from onnxscript_ops.graph import (
 from onnxscript_ops.graph.context import current
 from onnxscript_ops.lowering.contrib.blocks import DOMAIN
 from onnxscript_ops.lowering.contrib.causality import hides_later_keys
+from onnxscript_ops.lowering.dead_code import remove_from
 from onnxscript_ops.lowering.forms import has_equal_halves
 from onnxscript_ops.lowering.quantization import Quantized
 from onnxscript_ops.lowering.rewriting import Rules, foreign
-from onnxscript_ops.lowering.target import active
-from onnxscript_ops.lowering.weights import Rearranged
+from onnxscript_ops.lowering.target import Rearranged, active
 from onnxscript_ops.numerics import attention, contraction
 
 #: The operator's inputs, in order.
@@ -52,14 +52,14 @@ def _past_and_new(x: Tensor) -> tuple[Tensor, ...] | None:
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *, scale: float, **others: Any
 ) -> Tensor | None:
-    """The kernel is causal. All else that the mask says, such as padding, goes in as a bias."""
+    """Attention as GroupQueryAttention, which is causal. The rest of the mask becomes a bias."""
     keys, values = _past_and_new(k), _past_and_new(v)
     if not keys or not values or mask is None or q.ndim != 4 or k.shape != v.shape:
         return None
     (batch, heads, length, width), (_, key_heads, total, _) = q.shape, k.shape
     if not is_static(heads, key_heads, width) or width % 8 or heads % key_heads or scale <= 0:
         return None
-    if q.dtype != torch.float32 or k.shape[0] != batch or k.ir is v.ir:
+    if q.dtype != torch.float32 or keys[1].shape[0] != batch or k.ir is v.ir:
         return None
     if not keys[1].shape[2] == values[1].shape[2] == length:
         return None
@@ -100,25 +100,38 @@ def _attention(
     return attention.split_heads(guard(y), heads)
 
 
+def drop_query_counts(graph: ir.Graph) -> None:
+    """Drop the `query_seqlens` input, which ONNX Runtime before 1.32 rejects.
+
+    Where it was needed, the kernel stops.
+    """
+    for node in graph:
+        if (node.domain, node.op_type) == (DOMAIN, "GroupQueryAttention"):
+            node.resize_inputs(_INPUTS.index("attention_bias") + 1)
+    remove_from(graph)
+
+
 def _before_rotation(q: Tensor, k: Tensor, total: Dim) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
     """Queries and keys, and the inputs with which the kernel is to rotate them, if it can.
 
-    The tables are the model's own, with a row for each token of this call.
+    WebGPU's kernel ignores `position_ids`, and takes a token's row from its place among the keys.
+    So the model's own tables serve only if the whole batch has the same, and go after the past.
     """
     first, second = q.made_by("Rotary"), k.made_by("Rotary")
-    batch, _, length, width = q.shape
+    _, _, length, width = q.shape
     if not first or not second or width % 16:
         return q, k, {}
     for table, other in zip(first[1:], second[1:]):
-        if table.ir is not other.ir or (1, 1, *table.shape)[-3:] != (1, length, width):
+        if table.ir is not other.ir or (1, 1, 1, *table.shape)[-4:] != (1, 1, length, width):
             return q, k, {}
         if not has_equal_halves(table):
             return q, k, {}
-    inputs = {"position_ids": reshape(arange(batch * length), [batch, length])}
-    for name, table in zip(("cos_cache", "sin_cache"), first[1:]):
-        half = expand(narrow(table, -1, 0, width // 2), [batch, 1, length, width // 2])
-        # The kernel wants as many rows as there are keys.
-        inputs[name] = pad(reshape(half, [batch * length, width // 2]), {0: (0, total - length)})
+    inputs = {
+        name: pad(
+            narrow(reshape(table, [length, width]), 1, 0, width // 2), {0: (total - length, 0)}
+        )
+        for name, table in zip(("cos_cache", "sin_cache"), first[1:])
+    }
     return first[0], second[0], inputs
 
 
@@ -150,7 +163,10 @@ def _quantized(weights: Sequence[Tensor]) -> Tensor | None:
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
-    """Weights become one weight, where the runtime's quantizers can find it."""
+    """The parts concatenated.
+
+    Weights become one stored weight, which the runtime's quantizers can find.
+    """
     contents = [x.weight for x in parts if x.weight is not None]
     if len(contents) < len(parts):
         return concat(parts, 0)

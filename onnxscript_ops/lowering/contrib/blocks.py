@@ -13,15 +13,14 @@ import torch.nn.functional as F
 
 from onnxscript_ops.graph import Tensor, expand, reshape
 from onnxscript_ops.graph.context import current
-from onnxscript_ops.lowering.quantization import Quantized
+from onnxscript_ops.lowering.quantization import Quantized, allows_rounding
 from onnxscript_ops.lowering.rewriting import Rules, foreign
-from onnxscript_ops.lowering.target import active
-from onnxscript_ops.lowering.weights import Rearranged
+from onnxscript_ops.lowering.target import Rearranged, active
 
 DOMAIN = "com.microsoft"
 _BLOCK_SIZES = (16, 32, 64, 128, 256)
-#: MatMulNBits rounds its rows to int8, as it does where the runtime makes the node itself.
-_INTEGER_KERNEL = 4
+#: MatMulNBits' accuracy levels: it takes its rows as they are, or rounds them to int8.
+_FLOAT_KERNEL, _INTEGER_KERNEL = 1, 4
 
 use_block_kernels = Rules("use_block_kernels")
 
@@ -29,7 +28,7 @@ use_block_kernels = Rules("use_block_kernels")
 def _in_blocks(weight: Tensor) -> tuple[list[Tensor | None], dict[str, int]] | None:
     """A weight as the two operators below take it: levels, scales, zero points, and attributes."""
     stored, lowering = Quantized.matrix(weight), active.get()
-    if stored is not None and stored.axis == 0 and stored.zero is None and not stored.block_size:
+    if stored and stored.axis in (0, None) and stored.zero is None and not stored.block_size:
         stored = _cut_into_blocks(stored)
     if stored is None or stored.axis != 1 or stored.block_size not in _BLOCK_SIZES:
         return None
@@ -45,15 +44,15 @@ def _in_blocks(weight: Tensor) -> tuple[list[Tensor | None], dict[str, int]] | N
 
 
 def _cut_into_blocks(stored: Quantized) -> Quantized:
-    """A scale for each row, repeated for the longest blocks that fit. The runtime expands it."""
+    """One scale, or one for each row, repeated for the longest blocks that fit."""
     rows, depth = map(int, stored.levels.shape)
     size = math.gcd(depth, _BLOCK_SIZES[-1])
-    scale = expand(stored.scale[:, None], [rows, depth // size])
+    scale = expand(reshape(stored.scale, [stored.scale.numel, 1]), [rows, depth // size])
     return Quantized(stored.levels, scale, None, 1, size)
 
 
 def _packed(x: Tensor, bits: int) -> Tensor:
-    """Unsigned, and two to a byte if they have four bits. A tied weight is packed once."""
+    """A weight's levels, unsigned, and two to a byte at four bits. A tied weight is packed once."""
     assert x.weight is not None
     if bits not in (known := x.ir.meta.setdefault("packed", {})):
         rows = x.weight.view(torch.uint8) + (1 << bits - 1)
@@ -67,6 +66,9 @@ def _packed(x: Tensor, bits: int) -> Tensor:
 
 @use_block_kernels.replacing("Linear")
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    rows, stored = Quantized.of(x), Quantized.matrix(weight)
+    if rows and stored and not stored.block_size:  # a product of two integer matrices is quicker
+        return None
     if (found := _in_blocks(weight)) is None:
         return None
     ((levels, scale, zero), layout), (columns, depth) = found, weight.shape
@@ -80,7 +82,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         [(torch.float32, [*x.shape[:-1], columns])],
         K=depth,
         N=columns,
-        accuracy_level=_INTEGER_KERNEL,
+        accuracy_level=_INTEGER_KERNEL if allows_rounding(x) else _FLOAT_KERNEL,
         **layout,
     )
     return y.to(x.dtype)

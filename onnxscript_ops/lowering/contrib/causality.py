@@ -34,7 +34,7 @@ def _size(x: Tensor) -> Dim | None:
 
 
 def _start(x: Tensor) -> Dim | None:
-    """The first element, if each is one more than the last."""
+    """The first element of `x`, if each element is one more than the one before."""
     if x.value is not None:
         counts = x.value.numel() and bool((x.value.flatten().diff() == 1).all())
         return int(x.value.flatten()[0]) if counts and not x.is_float else None

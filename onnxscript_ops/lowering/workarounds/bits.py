@@ -29,7 +29,7 @@ def float_from_bits(bits: Tensor, to: torch.dtype) -> Tensor:
 
 @workaround("BitCast")
 def bits_of_float(x: Tensor, to: torch.dtype) -> Tensor:
-    """Arithmetic cannot read the bits of a NaN, so each gives those of the usual, positive one."""
+    """A float's bits. Arithmetic cannot read a NaN's, so each gives those of the usual one."""
     if x.dtype not in g.FLOATS or to.is_floating_point:
         return NotImplemented
     info, x = torch.finfo(x.dtype), x.to(g.wide(x.dtype))

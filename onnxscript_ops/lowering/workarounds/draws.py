@@ -24,7 +24,10 @@ _COINS = 32
 
 
 def _raw(like: Tensor) -> Tensor:
-    """Uniform in float64. Where the Random operators have no kernels, Dropout tosses coins."""
+    """Uniform draws in float64.
+
+    Where the Random operators have no kernels, Dropout tosses coins.
+    """
     if opset() <= _LAST_WITH_KERNELS:
         return kernel("RandomUniformLike", like, dtype=torch.float64, shape=like.shape)
     tosses = full([*like.shape, _COINS], 1, torch.float32)
@@ -47,7 +50,7 @@ def _scrambled(like: Tensor) -> Tensor:
 
 
 def _as_asked(op_type: str, like: Tensor, settings: dict[str, Any]) -> Any:
-    """A user's translation may set a seed or a range."""
+    """The random operator as it is, for a user's translation that sets a seed or a range."""
     return kernel(op_type, like, **settings) if opset() <= _LAST_WITH_KERNELS else NotImplemented
 
 
@@ -58,7 +61,7 @@ def independent_uniform(like: Tensor, **settings: Any) -> Any:
 
 @workaround("RandomNormalLike", *_DTYPES)
 def independent_normal(like: Tensor, **settings: Any) -> Any:
-    """Box and Muller's transform."""
+    """Normal draws from independent uniform ones, by Box and Muller's transform."""
     if settings:
         return _as_asked("RandomNormalLike", like, settings)
     return op.Sqrt(op.Log(1 - _scrambled(like)) * -2) * op.Cos(_scrambled(like) * math.tau)

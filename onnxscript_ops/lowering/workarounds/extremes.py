@@ -32,7 +32,7 @@ def _of_floats(op_type: str, x: Tensor, axes: list[int]) -> Tensor:
 
 
 def _of_int64(op_type: str, x: Tensor, axes: list[int]) -> Tensor:
-    """The high halves decide, and then the low ones. float64 holds either exactly."""
+    """An int64 extreme, by the high halves and then the low. float64 holds either half exactly."""
     high, low = x // _HALF_WORD, x % _HALF_WORD
     best = bare_reduction(op_type, high, axes, 1)
     rivals = where(high == best, low, 0 if op_type == "ReduceMax" else _HALF_WORD)

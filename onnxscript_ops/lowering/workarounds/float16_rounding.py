@@ -21,7 +21,7 @@ def cast_after_rounding(x: Tensor, to: Any, **attributes: Any) -> Tensor:
 
 
 def _nearest_float16(x: Tensor) -> Tensor:
-    """Ties to even, in float32 arithmetic."""
+    """`x` rounded to the nearest float16, with ties to even, in float32 arithmetic."""
     # Veltkamp's splitting drops 13 bits. The product is exact, so fusing it changes nothing.
     high = x * 2.0**13 + x
     normal = high - (high - x)

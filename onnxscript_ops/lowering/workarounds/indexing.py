@@ -6,7 +6,7 @@ import torch
 
 from onnxscript_ops import graph as g
 from onnxscript_ops.graph import Tensor, op, take, take_along
-from onnxscript_ops.lowering.legalization import kernel, workaround
+from onnxscript_ops.lowering.legalization import is_restricted, kernel, workaround
 from onnxscript_ops.numerics.gathering import (
     element_numbers,
     is_below,
@@ -35,7 +35,7 @@ def scatter_halves(
 
 @workaround("ScatterND")
 def scatter_rows(x: Tensor, indices: Tensor, updates: Tensor, reduction: str = "none") -> Tensor:
-    """ScatterND splits its rows among threads, which collide where an index repeats."""
+    """ScatterND with a reduction. The kernel's threads collide where an index repeats."""
     if reduction == "none":
         return kernel("ScatterND", x, indices, updates)
     depth = int(indices.shape[-1])
@@ -46,7 +46,8 @@ def scatter_rows(x: Tensor, indices: Tensor, updates: Tensor, reduction: str = "
     worth_rounds = not is_below(width, _NARROWEST_ROW_IN_ROUNDS) and not is_below(
         updates.numel * _SAVED_PER_ELEMENT, _COST_PER_ROUND
     )
-    if worth_rounds and reduces_natively(reduction) and x.dtype not in (*g.HALVES, torch.bool):
+    has_kernel = reduces_natively(reduction) and x.dtype not in (*g.HALVES, torch.bool)
+    if worth_rounds and has_kernel and not is_restricted("ScatterND", x, reduction=reduction):
         rows, pending = _in_rounds(rows, index, updates, reduction)
         index, updates = take_along(index, pending, 0), _rows_at(updates, pending)
     flat = op.ScatterElements(
@@ -56,7 +57,7 @@ def scatter_rows(x: Tensor, indices: Tensor, updates: Tensor, reduction: str = "
 
 
 def _rows_at(x: Tensor, index: Tensor) -> Tensor:
-    """Rows that were themselves gathered, as messages in a graph are, come from their source."""
+    """The rows of `x` at an index. If `x` was itself gathered, they are taken from its source."""
     operands = x.made_by("Gather")
     if operands and operands[1].ndim == 1 and not x.attribute("axis"):
         return take(operands[0], take_along(operands[1], index, 0), 0)
@@ -64,7 +65,7 @@ def _rows_at(x: Tensor, index: Tensor) -> Tensor:
 
 
 def _in_rounds(x: Tensor, index: Tensor, updates: Tensor, reduction: str) -> tuple[Tensor, Tensor]:
-    """Each round applies at most one update to each row, so that threads cannot collide.
+    """Scatter in rounds, each with at most one update to a row, so that threads cannot collide.
 
     Rounds stop once they serve too few rows to pay. Returns the numbers of the updates then left.
     """

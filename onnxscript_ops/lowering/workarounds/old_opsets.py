@@ -18,7 +18,8 @@ from onnxscript_ops.graph import (
     op,
     where,
 )
-from onnxscript_ops.lowering.legalization import workaround
+from onnxscript_ops.lowering.legalization import kernel, workaround
+from onnxscript_ops.numerics.facts import may_hold_nan
 
 
 @workaround("GreaterOrEqual")
@@ -44,7 +45,10 @@ for _op_type in ("Max", "Min"):
 
 
 @workaround("Clip")
+@workaround("Clip", torch.float32)
 def clip_in_two_steps(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    if x.dtype == torch.float32 and not may_hold_nan(x):
+        return kernel("Clip", x, low, high)
     x = x if low is None else op.Max(x, low)
     return x if high is None else op.Min(x, high)
 
@@ -77,7 +81,10 @@ def resize_with_every_input(x: Tensor, *given: Tensor | None, **settings: Any) -
 
 @workaround("Reshape")
 def reshape_without_allowzero(x: Tensor, shape: Tensor, allowzero: int = 0) -> Tensor:
-    """A size of 0 would copy the input's. So the first is inferred, and others expand from 1."""
+    """Reshape without `allowzero`.
+
+    A 0 would copy the input's size, so the first is inferred, and others expand from 1.
+    """
     sizes = shape.entries
     if not allowzero or sizes is None:
         return NotImplemented

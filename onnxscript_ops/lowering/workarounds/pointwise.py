@@ -9,8 +9,12 @@ import torch
 from onnxscript_ops.graph import INTEGERS, Tensor, constant, extremes, op, opset, take, where
 from onnxscript_ops.lowering.legalization import kernel, workaround
 from onnxscript_ops.numerics import integers
-from onnxscript_ops.numerics.elementary import softplus
+from onnxscript_ops.numerics.elementary import odd_series_near_zero, softplus
+from onnxscript_ops.numerics.facts import may_hold_nan
 from onnxscript_ops.numerics.special.error_functions import erf
+
+#: Each factor of a power adds a rounding.
+_MOST_FACTORS = 32
 
 
 @workaround("Where", torch.bool)
@@ -28,6 +32,44 @@ def relu(x: Tensor) -> Tensor:
     return op.Max(x, 0)
 
 
+@workaround("Relu", torch.float32)
+def relu_keeping_nan(x: Tensor) -> Tensor:
+    return op.Max(x, 0.0) if may_hold_nan(x) else kernel("Relu", x)
+
+
+@workaround("HardSigmoid", torch.float32)
+def hard_sigmoid(x: Tensor, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    return op.Clip(x * alpha + beta, 0, 1)
+
+
+@workaround("Pow", torch.float32)
+def power(base: Tensor, exponent: Tensor) -> Tensor:
+    """Pow.
+
+    The kernel is exact for a square and a power of 2, and any other exponent needs float64.
+    """
+    if exponent.dtype != base.dtype:
+        return NotImplemented
+    known = exponent.literal
+    if known == 2 or base.literal == 2:
+        return kernel("Pow", base, exponent)
+    if known is None or not math.isfinite(known):
+        return NotImplemented
+    if known % 1:
+        at_zero, at_infinity = (0.0, math.inf) if known > 0 else (math.inf, 0.0)
+        plain = where(base == 0, at_zero, kernel("Pow", base, exponent))
+        return where(abs(base) == math.inf, at_infinity, plain)
+    if not 0 < known <= _MOST_FACTORS:
+        return NotImplemented
+    return integers.repeated_product(base, int(known))
+
+
+@workaround("Log", torch.float32)
+def log(x: Tensor) -> Tensor:
+    """The logarithm, which near 1 is computed as 2 atanh((x - 1) / (x + 1))."""
+    return odd_series_near_zero((x - 1) / (x + 1), (2, 2 / 3, 2 / 5), kernel("Log", x))
+
+
 @workaround("Pow", *INTEGERS)
 def integer_power(base: Tensor, exponent: Tensor) -> Tensor:
     if base.is_float:
@@ -42,7 +84,7 @@ def bitwise_not(x: Tensor) -> Tensor:
 
 @workaround("BitwiseAnd")
 def bitwise_and(a: Tensor, b: Tensor) -> Tensor:
-    """Before opset 18: one hexadecimal digit at a time, from a table."""
+    """BitwiseAnd before opset 18: one hexadecimal digit at a time, from a table."""
     for x, mask in ((a, b.literal), (b, a.literal)):
         if mask is not None and 0 <= mask < extremes(x.dtype)[1] and mask & (mask + 1) == 0:
             return x % (mask + 1)
@@ -72,7 +114,7 @@ def sigmoid(x: Tensor) -> Tensor:
 
 @workaround("Gelu", torch.float32)
 def gelu(x: Tensor, approximate: str = "none") -> Tensor:
-    """Before opset 20, in the order that ONNX Runtime fuses."""
+    """GELU before opset 20, in the order that ONNX Runtime fuses."""
     if approximate == "tanh":
         return x * 0.5 * (op.Tanh((x + x**3 * 0.044715) * math.sqrt(2 / math.pi)) + 1)
     return x * 0.5 * (kernel("Erf", x / math.sqrt(2)) + 1)

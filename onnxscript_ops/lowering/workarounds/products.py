@@ -10,7 +10,7 @@ from onnxscript_ops.lowering.legalization import kernel, workaround
 
 @workaround("MatMul", torch.float64)
 def apart_from_transposes(a: Tensor, b: Tensor) -> Tensor:
-    """Old optimizers fuse Transpose and MatMul into an operator that has no float64 kernel."""
+    """MatMul of copies. Old optimizers fuse a Transpose into it, and then lack a float64 kernel."""
     return kernel("MatMul", _copied(a), _copied(b))
 
 
@@ -19,3 +19,8 @@ def _copied(x: Tensor) -> Tensor:
     if x.ndim < 2:
         return x
     return op.Reshape(op.Concat(flatten(x), axis=0), list(x.shape), allowzero=1, shape=x.shape)
+
+
+@workaround("MatMul")
+def vector_as_column(a: Tensor, b: Tensor) -> Tensor:
+    return (a @ b[:, None])[..., 0] if b.has_shape and b.ndim == 1 else NotImplemented

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from onnxscript_ops.graph import (
     HALVES,
+    Dim,
     Tensor,
     axes_of,
     ceil_div,
     concat,
+    constant,
     flatten,
     full,
     is_static,
@@ -23,6 +26,7 @@ from onnxscript_ops.graph import (
     replaced,
     reshape,
     rough_sum,
+    size_max,
     size_min,
     sliced,
 )
@@ -35,6 +39,8 @@ _MOST_TERMS = 4096
 _MOST_CONTIGUOUS_TERMS = 32768
 #: Longer or dynamic sums go by blocks of blocks, which leaves `_MOST_TERMS` of 134 million terms.
 _BLOCK, _LEVELS = 32, 3
+#: The kernel is quicker on long rows, and float16 still holds the sum of so many bytes.
+_LONGEST_ROW = 256
 
 
 def listed_axes(x: Tensor, axes: Tensor | list[int] | None) -> list[int]:
@@ -61,33 +67,76 @@ def _stays_accurate(x: Tensor, axes: list[int]) -> bool:
     )
 
 
-def _in_blocks(x: Tensor, axis: int) -> Tensor:
+def _in_blocks(x: Tensor, axis: int, block: Dim | None = None) -> Tensor:
     """One axis as two, of which the second is short. Zeros fill the last block."""
     length = x.shape[axis]
-    count, block = ceil_div(length, _BLOCK), size_min(length, _BLOCK)
-    if isinstance(length, int):  # blocks that come out even save a copy
-        evenly = (n for n in range(_BLOCK, _BLOCK // 4, -1) if length % n == 0)
-        block = next(evenly, block)
-        count = ceil_div(length, block)
+    if block is None and isinstance(length, int):  # blocks that come out even save a copy
+        block = next((n for n in range(_BLOCK, _BLOCK // 4, -1) if length % n == 0), None)
+    block = size_min(length, _BLOCK) if block is None else block
+    count = ceil_div(length, block if isinstance(block, int) and block else _BLOCK)
     filler = full(replaced(x.shape, axis, count * block - length), 0, x.dtype)
     return reshape(concat([x, filler], axis), replaced(x.shape, axis, count, block))
 
 
-def _sum_in_blocks(x: Tensor, axes: list[int]) -> Tensor:
-    """The reduced axes are kept, with size 1."""
-    shape = reduced_shape(x.shape, axes, True)
-    tails = (axes[start:] for start in range(len(axes)))
-    if short := next((tail for tail in tails if _stays_accurate(x, tail)), None):
-        x, axes = bare_reduction("ReduceSum", x, short, 1), axes[: -len(short)]
+def _runs_of(axes: list[int]) -> Iterator[tuple[int, int]]:
+    """The first and last of each run of neighbours, from the last run on."""
+    axes = list(axes)
     while axes:
         first = last = axes.pop()
         while axes and axes[-1] == first - 1:
             first = axes.pop()
+        yield first, last
+
+
+def _sum_in_blocks(x: Tensor, axes: list[int]) -> Tensor:
+    tails = (axes[start:] for start in range(len(axes)))
+    if short := next((tail for tail in tails if _stays_accurate(x, tail)), None):
+        x, axes = bare_reduction("ReduceSum", x, short, 1), axes[: -len(short)]
+    for first, last in _runs_of(axes):
         x = flatten(x, first, last)
         for _ in range(_LEVELS):
             x = bare_reduction("ReduceSum", _in_blocks(x, first), [first + 1], 0)
         x = (reduce_sum if is_static(x.shape[first]) else rough_sum)(x, first, True)
-    return reshape(x, shape)
+    return x
+
+
+def _mean_in_blocks(x: Tensor, axes: list[int]) -> Tensor:
+    for first, last in _runs_of(axes):
+        x = flatten(x, first, last)
+        if _stays_accurate(x, [first]):
+            x = bare_reduction("ReduceMean", x, [first], 1)
+        else:
+            x = _long_mean(x, first)
+    return x
+
+
+def _long_mean(x: Tensor, axis: int) -> Tensor:
+    """A long mean by blocks, which holds even in a graph that is converted to float16.
+
+    Neither the whole sum nor the count is ever formed. Both are scaled by the same powers of two,
+    which leaves their quotient as it was.
+    """
+    length, block = x.shape[axis], _BLOCK
+    while is_static(length) and length % (2 * block) == 0 and block < _LONGEST_ROW:
+        block *= 2
+    blocks = _in_blocks(x, axis, block if is_static(length) else None)
+    x = bare_reduction("ReduceMean", blocks, [axis + 1], 0)
+    scale: Dim = 1
+    for level in range(_LEVELS):
+        if (terms := x.shape[axis]) == 1:
+            break
+        # 1 for a single term, and _BLOCK for more.
+        share = size_min(size_max(_BLOCK * (terms - 1), 1), _BLOCK)
+        x, scale = x / share, scale * share
+        if level < _LEVELS - 1 and not (is_static(terms) and terms <= _BLOCK):
+            x = bare_reduction("ReduceSum", _in_blocks(x, axis), [axis + 1], 0)
+        else:
+            x = (reduce_sum if is_static(terms) else rough_sum)(x, axis, True)
+    counted = size_max(length, block)  # the kernel has divided a lone block by its own length
+    if isinstance(counted, int):
+        return x / (counted / (block * scale))
+    high, low = (constant(part, x.dtype) for part in (counted // block**2, counted % block**2))
+    return x / (high * (block / constant(scale, x.dtype)) + low / block / scale)
 
 
 def _without_drift(
@@ -98,8 +147,8 @@ def _without_drift(
     axes, dtype, x = listed_axes(x, axes), x.dtype, x.to(torch.float32)
     if _stays_accurate(x, axes):
         return bare_reduction(op_type, x, axes, keepdims).to(dtype)
-    total = reshape(_sum_in_blocks(x, list(axes)), reduced_shape(x.shape, axes, bool(keepdims)))
-    return (total / count_over(x, axes) if op_type == "ReduceMean" else total).to(dtype)
+    in_blocks = _mean_in_blocks if op_type == "ReduceMean" else _sum_in_blocks
+    return reshape(in_blocks(x, axes), reduced_shape(x.shape, axes, bool(keepdims))).to(dtype)
 
 
 for _op_type in ("ReduceSum", "ReduceMean"):
@@ -139,7 +188,7 @@ def running_sum_by_doubling(
 def integer_sum(
     x: Tensor, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Tensor:
-    """The product with a column of ones, since MatMul does its arithmetic in integers."""
+    """An integer sum as a product with a column of ones, since MatMul computes in integers."""
     if not is_plain(axes, noop_with_empty_axes):
         return NotImplemented
     axes = listed_axes(x, axes)

@@ -52,7 +52,7 @@ def dft(x: Tensor, length: Tensor | None = None, axis: Tensor | None = None, **o
 
 
 def _by_matrix(pairs: Tensor, axis: int, bins: Dim) -> Tensor:
-    """The definition itself, with a matrix that is built when the graph runs."""
+    """A Fourier transform by its definition, with a matrix that is built when the graph runs."""
     x = Complex.unpack(pairs) if pairs.shape[-1] == 2 else pairs[..., 0]
     n = constant(x.shape[axis])
     steps = (arange(x.shape[axis])[:, None] * arange(bins) % n).to(torch.float64)
@@ -83,7 +83,7 @@ def attend(
 
 
 def _recurrent(op_type: str, x: Tensor, *inputs: Tensor | None, **options: Any) -> list[Tensor]:
-    """The kernel, on a batch of at least one."""
+    """A recurrent kernel, with an empty batch padded to one item."""
     steps, batch, _ = x.shape
     weights, states, peepholes = inputs[:4], inputs[4:6], inputs[6:]
     filler = 0 if isinstance(batch, int) and batch else size_max(1 - batch, 0)

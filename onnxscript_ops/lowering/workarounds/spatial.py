@@ -30,7 +30,7 @@ from onnxscript_ops.numerics.resampling import TRIANGLE, neighbours
 
 
 def _interleaved(x: Tensor, rank: int) -> Tensor:
-    """From (N, C, *kernel, *windows) to the order of `sliding.taps`."""
+    """`x`, of shape (N, C, *kernel, *windows), in the order of `sliding.taps`."""
     return permute(x, [0, 1, *(2 + axis + half for axis in range(rank) for half in (0, rank))])
 
 
@@ -105,7 +105,7 @@ def average_pool_as_sums(
 
 @workaround("AveragePool", torch.float16, torch.float32)
 def average_pool_apart_from_padding(x: Tensor, **settings: Any) -> Tensor:
-    """A negation in between keeps the optimizer from folding a Pad into the pool."""
+    """AveragePool between two negations, which keep the optimizer from folding a Pad into it."""
     source = x.ir.producer()
     if source is None or source.op_type not in ("Pad", "Cast"):
         return kernel("AveragePool", x, **settings)
@@ -131,13 +131,13 @@ def max_pool_as_reduction(
 
 @workaround("MaxPool", torch.float16, torch.float32, torch.float64, torch.int8, torch.uint8)
 def max_pool_without_indices(x: Tensor, **settings: Any) -> Tensor:
-    """Where only the kernel's indices are faulty. Translations find those by other means."""
+    """The MaxPool kernel, where only its indices are faulty. Translations find those otherwise."""
     return kernel("MaxPool", x, **settings)
 
 
 @workaround("GridSample", torch.float32, torch.float64)
 def grid_sample_within_reach(x: Tensor, grid: Tensor, **settings: Any) -> Any:
-    """The kernel misplaces huge coordinates, and rounds to the nearest pixel before it reflects."""
+    """GridSample. The kernel misplaces huge coordinates, and rounds before it reflects."""
     reflects = settings.get("padding_mode") == "reflection"
     first_opset = 16 if (x.ndim, x.dtype, grid.dtype) == (4, torch.float32, torch.float32) else 20
     if opset() < first_opset or (reflects and settings.get("mode") == "nearest"):

@@ -107,7 +107,7 @@ def _hessenberg(a: Numeric) -> tuple[Numeric, Numeric]:
 
 
 def _deflated(h: Complex) -> Complex:
-    """With zeros for what is negligible below the diagonal."""
+    """`h` with zeros for what is negligible below the diagonal."""
     eps, n = torch.finfo(h.dtype).eps, h.shape[ROWS]
     sizes = magnitude(diagonal(h))
     small = magnitude(h) <= eps * (sizes + transposed(sizes) + eps)
@@ -115,7 +115,7 @@ def _deflated(h: Complex) -> Complex:
 
 
 def _shift(h: Complex, last: Tensor, attempt: Tensor) -> Complex:
-    """Wilkinson's: the eigenvalue of the 2 x 2 block that ends at `last`, nearer to its corner."""
+    """Wilkinson's shift: the eigenvalue of the 2 x 2 block at `last` nearer to its corner."""
     (p, q), (r, s) = ((column(row(h, i), j) for j in (last - 1, last)) for i in (last - 1, last))
     half = (p - s) * 0.5
     root = complex_sqrt(half * half + q * r)
@@ -187,13 +187,13 @@ def _eigenvectors_of_triangle(t: Complex) -> Complex:
 
 
 def _standardized(vectors: Complex) -> Complex:
-    """As LAPACK leaves complex columns: of length 1, with the largest entry real."""
+    """Complex columns as LAPACK leaves them: of length 1, with the largest entry real."""
     vectors = vectors / take_along(vectors, argmax(magnitude(vectors), ROWS, True), ROWS)
     return vectors / length(vectors, ROWS)
 
 
 def _in_conjugate_pairs(values: Complex) -> Complex:
-    """A real matrix's eigenvalues are real or come in pairs; rounding has blurred both."""
+    """The eigenvalues of a real matrix, made exactly real or exactly conjugate pairs again."""
     n, distances = values.shape[ROWS], abs_squared(values - adjoint(values))
     twin = transposed(argmin(distances, ROWS, True))
     mutual = rows_at(twin, twin) == row_numbers(n)

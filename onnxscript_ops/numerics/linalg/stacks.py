@@ -62,7 +62,7 @@ class Batch:
         self._last = all(isinstance(n, int) and n <= _LARGEST_WITH_BATCH_LAST for n in sizes)
 
     def stack(self, x: Numeric, rows: Dim | None = None, columns: Dim | None = None) -> Numeric:
-        """`rows` and `columns` give other names to dynamic sizes, to show which are equal."""
+        """`x` as a stack. `rows` and `columns` rename dynamic sizes, to show which are equal."""
         m, n = x.shape[-2] if rows is None else rows, x.shape[-1] if columns is None else columns
         x, count = expand(x, [*self.shape, *x.shape[-2:]]), product(self.shape)
         if self._last:
@@ -179,7 +179,7 @@ def transposition(count: Dim, i: Step, j: Tensor) -> Tensor:
 
 @partwise
 def _without_last_axis(a: Numeric) -> Numeric:
-    """Not a Reshape, which the stock exporter's optimizer wrongly drops before a MatMul."""
+    """Squeeze the last axis. The stock optimizer would wrongly drop a Reshape before a MatMul."""
     return op.Squeeze(a, [3], shape=a.shape[:3])
 
 
@@ -219,7 +219,7 @@ def largest_at(vector: Tensor) -> Tensor:
 
 
 def nonzero(a: Numeric) -> Numeric:
-    """With 1 in the place of 0: a divisor for numerators that vanish with it."""
+    """`a` with each 0 replaced by 1: a divisor for numerators that vanish with it."""
     return where(magnitude(a) == 0, 1, a)
 
 
@@ -232,7 +232,7 @@ def first_failure(failed: Tensor) -> Tensor:
 
 
 def spoiled(a: Numeric, failed: Tensor) -> Numeric:
-    """NaN in the place of the matrices for which PyTorch would raise."""
+    """`a` with NaN for each matrix at which PyTorch would raise."""
     return where(failed, complex(torch.nan, torch.nan) if isinstance(a, Complex) else torch.nan, a)
 
 
@@ -243,7 +243,7 @@ def normalized(a: Numeric) -> tuple[Numeric, Tensor, Tensor]:
     """
     broken = op.IsNaN(total(magnitude(a * 0), ROWS, COLUMNS))
     a = where(broken, 0, a)
-    tiny = torch.finfo(a.dtype).tiny
+    tiny = 4 * torch.finfo(a.dtype).tiny  # a GPU takes a subnormal scale for 0
     largest = op.Max(reduce_max(magnitude(a * 0.5), [ROWS, COLUMNS], keepdim=True), tiny)
     scale = 2.0 ** op.Floor(op.Log(largest) * 1.4426950408889634 - 0.5)
     return a / scale, scale, broken

@@ -84,7 +84,10 @@ def ldl(a: Numeric, hermitian: bool) -> tuple[Numeric, Tensor, Tensor]:
         return convert(real_part(x), x.dtype) if hermitian else x
 
     def step(k: Step, a: Numeric, waiting: Numeric, previous: Tensor) -> Sequence[Numeric]:
-        """`previous` is negative if the step before began a block, and left `waiting` for this."""
+        """One step.
+
+        `previous` is negative if the last began a block, and left `waiting` for this.
+        """
         idle, following = previous < 0, op.Min(last, k + 1)
         place, block = _choose_pivot(a, k, idle)
         order = transposition(n, block.to(torch.int64) + k, place)

@@ -56,7 +56,10 @@ def _i_near(order: int, x: Tensor, reach: float) -> Tensor:
 
 
 def i(order: int, x: Tensor, *, scaled: bool) -> Tensor:
-    """With `scaled`, times exp(-|x|). Otherwise it is NaN at infinity, as in PyTorch."""
+    """The modified Bessel function I.
+
+    With `scaled`, times exp(-|x|). Otherwise it is NaN at infinity, as in PyTorch.
+    """
     size = abs(x)
     near, far = _i_near(order, x, 8), fitted(f"i{order}_far", op.Reciprocal(size)) / op.Sqrt(size)
     near, far = (near * op.Exp(-size), far) if scaled else (near, far * op.Exp(size))
@@ -64,7 +67,7 @@ def i(order: int, x: Tensor, *, scaled: bool) -> Tensor:
 
 
 def k(order: int, x: Tensor, *, scaled: bool) -> Tensor:
-    """With `scaled`, times exp(x)."""
+    """The modified Bessel function K. With `scaled`, times exp(x)."""
     regular, singular = fitted(f"k{order}", x * x), (op.Log(x) - math.log(2)) * _i_near(order, x, 2)
     near = where(x == 0, math.inf, regular / x + singular if order else regular - singular)
     far = fitted(f"k{order}_far", op.Reciprocal(x)) / op.Sqrt(x)
@@ -73,7 +76,7 @@ def k(order: int, x: Tensor, *, scaled: bool) -> Tensor:
 
 
 def airy_ai(x: Tensor) -> Tensor:
-    """NaN at both infinities, as in PyTorch."""
+    """Airy's function, which is NaN at both infinities, as in PyTorch."""
     size = abs(x)
     zeta, quartic_root = 2 * size * op.Sqrt(size) / 3, op.Sqrt(op.Sqrt(size))
     inverse = op.Reciprocal(zeta)

@@ -44,7 +44,7 @@ def log_ndtr(x: Tensor) -> Tensor:
 
 
 def _inverse(x: Tensor, one_minus_square: Tensor) -> Tensor:
-    """The variables are those of Giles, "Approximating the erfinv function" (2011)."""
+    """erfinv, in the variables of Giles, "Approximating the erfinv function" (2011)."""
     w = -op.Log(one_minus_square)
     tail = op.Sqrt(w) * fitted("erfinv_tail", op.Log(op.Min(w, 800.0)))
     outer = where(w < 16, fitted("erfinv_flank", op.Sqrt(w)), tail)

@@ -20,7 +20,7 @@ def _table() -> dict[tuple[str, str], list[float]]:
 
 
 def fitted(name: str, x: Tensor) -> Tensor:
-    """As precise as the dtype of x on the interval of the fit, and meaningless outside it."""
+    """A fitted polynomial at x: as precise as its dtype on the fit's interval, and only there."""
     low, high, *coefficients = _table()[name, dtypes.name(x.dtype)]
     if (low, high) != (-1, 1):
         x = (x - (low + high) / 2) * (2 / (high - low))

@@ -66,7 +66,7 @@ def _bernoulli_over_factorial(n: int) -> Fraction:
 
 
 def _zeta_of_positive(s: Tensor, q: Tensor) -> Tensor:
-    """The first terms, and Euler and Maclaurin's formula for the rest (DLMF 25.11.43)."""
+    """Zeta for q > 0: the first terms, and Euler and Maclaurin's formula (DLMF 25.11.43)."""
 
     def term(x: Tensor) -> Tensor:
         if s.literal in range(2, 17):
@@ -101,7 +101,10 @@ def zeta(s: Tensor, q: Tensor) -> Tensor:
 
 
 def trigamma(x: Tensor) -> Tensor:
-    """As in PyTorch, π x is rounded, so a negative integer gives a huge number and not inf."""
+    """Trigamma.
+
+    As in PyTorch, π x is rounded, so a negative integer gives a huge number and not inf.
+    """
     y = where(x < 0.5, 1 - x, x).to(torch.float64)
     direct = _zeta_of_positive(constant(2.0), y).to(x.dtype)
     sine = op.Sin(x * math.pi)

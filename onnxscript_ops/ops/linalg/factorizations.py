@@ -17,6 +17,7 @@ from onnxscript_ops.graph import (
     unsqueeze,
     where,
 )
+from onnxscript_ops.numerics.indices import within
 from onnxscript_ops.numerics.linalg import elimination, householder, symmetric
 from onnxscript_ops.numerics.linalg.stacks import (
     COLUMNS,
@@ -64,7 +65,7 @@ def lu_unpack(
     batch, (m, n) = Batch(factors), factors.shape[-2:]
     p = lower = upper = full([0], 0, factors.dtype)
     if unpack_pivots:
-        order = elimination.row_order(batch.stack(unsqueeze(pivots, -1)) - 1, m)
+        order = elimination.row_order(batch.stack(unsqueeze(within(pivots, 1, m + 1), -1)) - 1, m)
         p = convert(batch.matrix(row_numbers(m) == transposed(order)), factors.dtype)
     if unpack_data:
         left, top = (narrow(batch.stack(factors), at, 0, size_min(m, n)) for at in (COLUMNS, ROWS))

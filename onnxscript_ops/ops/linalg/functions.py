@@ -40,7 +40,7 @@ from onnxscript_ops.ops.linalg.solving import inv
 from onnxscript_ops.registry import NATIVE, RESULT, WIDE, aten, implements
 
 _RADIUS = 2.0
-#: So many terms leave the next, radius^terms / terms!, below rounding.
+#: The number of terms that leaves the next, radius^terms / terms!, below rounding.
 _TERMS = {torch.float32: 16, torch.float64: 24}
 
 
@@ -61,7 +61,7 @@ def _taylor_series(a: Numeric, terms: int) -> Numeric:
     """Paterson and Stockmeyer's scheme: Horner's rule in a⁴, with cubics as coefficients."""
 
     def coefficient(degree: int) -> Tensor:
-        """Of full rank: ONNX Runtime is slow to broadcast rank 0 against a last axis of 1."""
+        """1 / degree!, at full rank: ONNX Runtime broadcasts rank 0 slowly against an axis of 1."""
         return constant([[[[1 / math.factorial(degree)]]]], a.dtype.to_real())
 
     square = times(a, a)

@@ -22,6 +22,7 @@ from onnxscript_ops.graph import (
     where,
 )
 from onnxscript_ops.numerics.contraction import matmul
+from onnxscript_ops.numerics.indices import within
 from onnxscript_ops.numerics.linalg import elimination, symmetric
 from onnxscript_ops.numerics.linalg.stacks import COLUMNS, ROWS, Batch, identity
 from onnxscript_ops.ops.linalg.factorizations import lu_factor_ex
@@ -63,7 +64,7 @@ def solve(a: Numeric, b: Numeric, left: bool = True) -> Numeric:
 
 
 def _on_vectors_too(solver: Callable[[Numeric], Numeric], a: Numeric, b: Numeric) -> Numeric:
-    """PyTorch has decided from the traced sizes whether `b` holds vectors or matrices."""
+    """Solve for vectors or for matrices, as PyTorch has decided from the traced sizes."""
     fake = call().fake_result
     rank = (fake[0] if isinstance(fake, list | tuple) else fake).ndim
     return squeeze(solver(unsqueeze(b, -1)), -1) if rank < a.ndim else solver(b)
@@ -102,7 +103,8 @@ def lu_solve(
         return elimination.lu_solve(factors, pivots - 1, b, of_adjoint=adjoint)
 
     # With nothing to solve PyTorch does not look at the pivots, so they may be out of range.
-    return _solved(algorithm, factors, b, where(b.numel > 0, pivots, constant(1)))
+    pivots = where(b.numel > 0, pivots, constant(1))
+    return _solved(algorithm, factors, b, within(pivots, 1, factors.shape[-1] + 1))
 
 
 @implements(aten.lu_solve.default, compute=COMMON, complex=NATIVE)

@@ -87,7 +87,7 @@ def svdvals(a: Numeric, driver: str | None = None) -> Tensor:
 
 
 def _svd(a: Numeric, columns: Literal["all", "thin", "needed"]) -> Sequence[Numeric]:
-    """With "needed", singular vectors are left unfinished where their value is zero."""
+    """The SVD. With "needed", singular vectors are left unfinished where their value is zero."""
 
     def of_wide(a: Numeric) -> Sequence[Numeric]:
         batch = Batch(a)

@@ -25,7 +25,7 @@ from onnxscript_ops.graph import (
 from onnxscript_ops.numerics.elementary import is_odd, minus_one_if
 from onnxscript_ops.registry import WIDE, aten, implements
 
-#: From the degree k and the polynomials of degree k and k - 1, that of degree k + 1.
+#: Gives the polynomial of degree k + 1, from k and the polynomials of degree k and k - 1.
 Step = Callable[[Any, Tensor, Tensor], Tensor]
 
 _LONGEST_UNROLLED = 16
@@ -39,7 +39,7 @@ def _overloads(name: str) -> list[Any]:
 
 
 def _degree(n: Tensor) -> Tensor:
-    """-1 for every degree that gives 0, which includes those that int64 cannot hold."""
+    """The degree as a whole number, or -1 where the result is 0, as it is beyond int64."""
     if n.literal is not None:
         return constant(int(n.literal) if -1 < n.literal < 2.0**63 else -1, n.dtype)
     return where((n > -1) & (n < 2.0**63), op.Floor(abs(n)), -1.0)

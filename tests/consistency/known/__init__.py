@@ -26,8 +26,9 @@ from packaging.specifiers import SpecifierSet
 aten, prims = torch.ops.aten, torch.ops.prims
 
 MODES = ("eager", "static", "dynamic")
-#: Other values or shapes; a refusal to translate; the runtime's refusal to load; its error.
-FAILURES = ("wrong", "refused", "load", "run")
+#: Other values or shapes; a refusal to translate; a graph for fewer sizes than PyTorch takes; the
+#: runtime's refusal to load; its error.
+FAILURES = ("wrong", "refused", "fixed", "load", "run")
 #: Calls fail in one graph, and none alone. Only a row with a `message` can explain that.
 ONLY_TOGETHER = "only when exported with others"
 

@@ -5,10 +5,15 @@ import torch
 from tests.consistency.samples import aten, call, prims, samples
 
 
-@samples(aten._standard_gamma.default, aten.poisson.default)
+@samples(aten._standard_gamma.default, aten._sample_dirichlet.default, aten.poisson.default)
 def of_positive_parameters(make):
     yield call(make(2, 3, low=1, high=9))
     yield call(make(0, 3))
+
+
+@samples(aten.binomial.default)
+def binomial(make):
+    yield call(torch.full((2, 3), 7, dtype=make.dtype), make(2, 3, low=0, high=1))
 
 
 @samples(aten.rrelu_with_noise_functional.default)

@@ -1,0 +1,1 @@
+"""What a model does besides computing: its writes, and its calls of the world outside."""

@@ -1,0 +1,181 @@
+"""Work that PyTorch's tracer repeats or does needlessly, and that a capture can do without."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import sympy
+import torch
+from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.sym_node import SymNode
+
+from onnxscript_ops.capture.tracer.sizes import twin
+from onnxscript_ops.torch_compat import Args, Keywords, symbols
+from onnxscript_ops.torch_compat.fakes import OpOverload
+from onnxscript_ops.torch_compat.patches import patch
+from onnxscript_ops.torch_compat.private import (
+    FakeTensor,
+    FakeTensorMode,
+    Max,
+    Min,
+    _lazy_graph_module,
+    fake_tensor,
+    no_python_dispatcher,
+)
+
+_ARITHMETIC = "add sub mul int_floordiv eq ne lt le gt ge sym_max sym_min and_ or_".split()
+_NESTING = "int_floordiv mod sym_max sym_min ceil floor trunc".split()
+_LONGEST_FORMULA = 7
+#: Views whose result sizes do not depend on what a kernel has assumed.
+_PLAIN_VIEWS = {
+    torch.ops.aten.view.default,
+    torch.ops.aten.permute.default,
+    torch.ops.aten.transpose.int,
+    torch.ops.aten.unsqueeze.default,
+}
+
+
+@contextlib.contextmanager
+def shortcuts() -> Iterator[None]:
+    with (
+        short_formulas(),
+        remembered_arithmetic(),
+        no_memory_formats(),
+        fewer_cache_entries(),
+        remembered_views(),
+        code_on_demand(),
+    ):
+        yield
+
+
+def _wrapping(names: list[str], wrap: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
+    methods = {f"_{name}": wrap(getattr(SymNode, f"_{name}")) for name in names}
+    return mock.patch.multiple(SymNode, **methods)
+
+
+@patch("sympy takes exponential time over nested max, min and ceil.", only_saves_time=True)
+def short_formulas() -> Iterator[None]:
+    def abbreviated(method: Callable[..., Any]) -> Callable[..., SymNode]:
+        def abbreviating(*nodes: SymNode) -> SymNode:
+            result = method(*nodes)
+            if proxy_tensor.get_proxy_mode() or result.pytype is not int or _is_short(result.expr):
+                return result
+            alias = symbols.alias_of(result.shape_env, result.expr, result.hint)
+            return symbols.with_formula(result, alias)
+
+        return abbreviating
+
+    with _wrapping(_NESTING, abbreviated):
+        yield
+
+
+def _is_short(formula: sympy.Basic) -> bool:
+    parts = list(sympy.preorder_traversal(formula))
+    return len(parts) <= _LONGEST_FORMULA and not any(isinstance(x, Max | Min) for x in parts[1:])
+
+
+@patch("Every layer asks the same questions about the same sizes.", only_saves_time=True)
+def remembered_arithmetic() -> Iterator[None]:
+    def remembered(method: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        answers: dict[Any, Any] = {}
+
+        def remembering(a: Any, b: Any) -> Any:
+            # A traced operation must be recorded.
+            if not isinstance(b, SymNode) or proxy_tensor.get_proxy_mode():
+                return method(a, b)
+            key = (a.expr, b.expr, a.hint, b.hint, a.pytype, b.pytype, id(a.shape_env))
+            if (answer := answers.get(key)) is None:
+                answer = answers[key] = method(a, b)
+            return _copied(answer)
+
+        return remembering
+
+    with _wrapping(_ARITHMETIC, remembered):
+        yield
+
+
+def _copied(node: SymNode) -> SymNode:
+    """A copy of a node that a tracer tells apart from it.
+
+    Unlike `with_formula`, it keeps the caches.
+    """
+    copy = object.__new__(SymNode)
+    vars(copy).update(vars(node))
+    return copy
+
+
+@patch("Neither `tensor_meta` nor a key of the cache needs a memory format.", only_saves_time=True)
+def no_memory_formats() -> Iterator[None]:
+    brief = functools.partial(proxy_tensor._extract_tensor_metadata, include_contiguity=False)
+    with (
+        mock.patch.object(proxy_tensor, "_extract_tensor_metadata", brief),
+        mock.patch.object(fake_tensor, "suggest_memory_format", lambda x: torch.contiguous_format),
+    ):
+        yield
+
+
+@patch("Dynamic views and the steps of a kernel are sooner run than cached.", only_saves_time=True)
+def fewer_cache_entries() -> Iterator[None]:
+    cached, is_in_kernel = FakeTensorMode._cached_dispatch_impl, False
+
+    def dispatch(mode: Any, op: Any, types: Sequence[type], args: Args, kwargs: Keywords) -> Any:
+        nonlocal is_in_kernel
+        if is_in_kernel or (getattr(op, "is_view", False) and _is_dynamic(args[0])):
+            return mode._dispatch_impl(op, types, args, kwargs)
+        is_in_kernel = isinstance(op, OpOverload)  # the body of a branch is a program, not a kernel
+        try:
+            return cached(mode, op, types, args, kwargs)
+        finally:
+            is_in_kernel = False
+
+    with mock.patch.object(FakeTensorMode, "_cached_dispatch_impl", dispatch):
+        yield
+
+
+@patch("Every layer splits and joins its heads in the same way.", only_saves_time=True)
+def remembered_views() -> Iterator[None]:
+    run, in_kernel = FakeTensorMode._dispatch_impl, fake_tensor.in_kernel_invocation_manager
+    layouts: dict[Any, Any] = {}
+
+    def dispatch(
+        mode: FakeTensorMode, op: Any, types: Sequence[type], args: Args, kwargs: Keywords
+    ) -> Any:
+        if op not in _PLAIN_VIEWS or kwargs or not _is_dynamic(x := args[0]):
+            return run(mode, op, types, args, kwargs)
+        key = op, mode, _formulas((_layout(x), args[1:]))
+        if key not in layouts:
+            view: Any = run(mode, op, types, args, kwargs)
+            layouts[key] = _layout(view)
+            return view
+        shape, strides, offset = layouts[key]
+        layout = [*map(twin, shape)], [*map(twin, strides)], twin(offset)
+        with no_python_dispatcher(), in_kernel(mode):
+            view = torch.ops.aten.as_strided.default(x, *layout)
+        return FakeTensor(mode, view, x.device)
+
+    with mock.patch.object(FakeTensorMode, "_dispatch_impl", dispatch):
+        yield
+
+
+def _is_dynamic(x: object) -> bool:
+    return type(x) is FakeTensor and x._has_symbolic_sizes_strides and x.layout == torch.strided
+
+
+def _layout(x: torch.Tensor) -> tuple[Any, ...]:
+    return tuple(x.shape), x.stride(), x.storage_offset()
+
+
+def _formulas(sizes: Any) -> Any:
+    if isinstance(sizes, list | tuple):
+        return tuple(map(_formulas, sizes))
+    return sizes.node.expr if isinstance(sizes, torch.SymInt) else sizes
+
+
+@patch("After each iteration PyTorch writes the graph as Python, for nobody.", only_saves_time=True)
+def code_on_demand() -> Iterator[None]:
+    with _lazy_graph_module._use_lazy_graph_module(True):
+        yield

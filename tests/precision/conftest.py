@@ -1,0 +1,1 @@
+from tests.ops.conftest import seeded  # noqa: F401

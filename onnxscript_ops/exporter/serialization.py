@@ -8,6 +8,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from onnxscript_ops.exporter.one_file import write_one_file
+
 #: Protobuf holds 2 GB, and the graph needs some of that. `torch.onnx` draws the line here too.
 MOST_BYTES_IN_ONE_FILE = 1536 << 20
 #: Windows maps files in steps of this, and it is a whole number of pages everywhere else.
@@ -34,7 +36,9 @@ def write(
             graph.initializers.clear()
         stored = (x.const_value for x in graph.initializers.values())
         size = sum(tensor.nbytes for tensor in stored if tensor is not None)
-        data = data_of(path).name if external_data or size > MOST_BYTES_IN_ONE_FILE else None
+        if not external_data and size <= MOST_BYTES_IN_ONE_FILE:
+            return write_one_file(model, path)
+        data = data_of(path).name
         ir.save(model, path, external_data=data, alignment=PAGE, align_threshold=_LARGEST_UNALIGNED)
 
 

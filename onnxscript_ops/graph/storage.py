@@ -13,7 +13,7 @@ from onnxscript_ops.graph.dtypes import INTEGER_OF_WIDTH
 
 #: A larger result is computed when the model loads, unless it is no larger than its inputs.
 LARGEST_NEW_CONSTANT = 4096
-_BLOCK_BYTES = 16 << 20
+_BLOCK_BYTES = 2 << 20
 
 
 class StoredTensor(ir.Tensor):

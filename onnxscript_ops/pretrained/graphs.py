@@ -9,6 +9,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnxscript_ops.errors import ExportError
+from onnxscript_ops.exporter.one_file import write_one_file
 from onnxscript_ops.exporter.pipeline import export
 from onnxscript_ops.exporter.program import Program
 from onnxscript_ops.exporter.serialization import PAGE
@@ -125,4 +126,4 @@ def _save(model: ir.Model, path: Path) -> None:
             )
             for value, external in zip(values, stored):
                 value.const_value = external
-    ir.save(model, path)
+    write_one_file(model, path)

@@ -50,6 +50,18 @@ def test_a_weight_is_written_block_by_block(tmp_path, monkeypatch):
     assert_holds(tmp_path / "model.onnx", model)
 
 
+@pytest.mark.parametrize("name", ["model.onnx", "model", "model.textproto"])
+def test_one_file_holds_what_protobuf_would_write(tmp_path, name):
+    model = nn.Sequential(nn.Linear(40, 1100), nn.Linear(1100, 3))
+    program = export(model, X)
+    weight = max(program.model.graph.initializers.values(), key=lambda x: x.const_value.nbytes)
+    weight.const_value.metadata_props["note"] = weight.const_value.doc_string = "kept"
+    program.save(tmp_path / name)
+    assert onnx.load(tmp_path / name) == program.model_proto
+    if name != "model.textproto":  # some readers do not merge a field that comes twice
+        assert (tmp_path / name).stat().st_size == program.model_proto.ByteSize()
+
+
 def test_large_weights_start_on_a_page(tmp_path):
     model, path = nn.Sequential(*map(nn.Linear, (40, 513, 515), (513, 515, 517))), tmp_path / "m"
     program = export(model, X)

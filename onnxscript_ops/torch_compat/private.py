@@ -4,6 +4,7 @@ import torch.fx.experimental._config
 from torch import _numpy as numpy_on_tensors
 from torch._C import _functorch
 from torch._decomp import decomposition_table
+from torch._decomp.decompositions import upsample_compute_output_size
 from torch._dispatch.python import no_python_dispatcher
 from torch._dynamo.variables.tensor import SymNodeVariable
 from torch._export import non_strict_utils

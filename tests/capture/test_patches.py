@@ -92,6 +92,9 @@ SAVING_WORK = {
     "no_memory_formats": layers,
     "fewer_cache_entries": layers,
     "remembered_views": layers,
+    "remembered_results": layers,
+    "proofs_not_sought": layers,
+    "plain_bookkeeping": layers,
     "code_on_demand": layers,
 }
 

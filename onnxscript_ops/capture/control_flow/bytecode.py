@@ -99,6 +99,8 @@ class _Step(NamedTuple):
     argval: Any
     offset: int
     is_jump_target: bool
+    #: The line and the column where its expression starts.
+    place: tuple[int | None, int | None]
 
 
 def _steps(code: CodeType) -> Iterator[_Step]:
@@ -108,7 +110,9 @@ def _steps(code: CodeType) -> Iterator[_Step]:
         start = start or x  # jumps and trace events go to an instruction's prefix
         if x.opname in ("EXTENDED_ARG", "PRECALL"):
             continue
-        step = _Step(x.opname, x.arg or 0, x.argval, start.offset, start.is_jump_target)
+        at = x.positions or dis.Positions()
+        place = at.lineno, at.col_offset
+        step = _Step(x.opname, x.arg or 0, x.argval, start.offset, start.is_jump_target, place)
         if len(halves := re.findall("LOAD_FAST|STORE_FAST", x.opname)) == 2:
             yield step._replace(opname=halves[0], argval=x.argval[0])
             step = step._replace(opname=halves[1], argval=x.argval[1], is_jump_target=False)
@@ -142,10 +146,8 @@ def _found_questions(code: CodeType) -> Iterator[tuple[int, Question]]:
         if step.opname == "IS_OP":
             start, second = _operand(steps, index - 1)
             if second != (None,):
-                yield (
-                    step.offset,
-                    Question("is", [second and _operand(steps, start - 1)[1], second]),
-                )
+                first = _operand(steps, start - 1)[1] if second else _local_before(steps, index)
+                yield step.offset, Question("is", [first, second])
         elif step.opname == "LOAD_GLOBAL" and step.argval in ("type", "id") and step.arg & 1:
             yield step.offset, Question(step.argval, [])  # the low bit says that it is called
 
@@ -162,6 +164,15 @@ def _operand(steps: list[_Step], end: int) -> tuple[int, tuple[object] | list[st
         return end, (step.argval,)
     is_variable = step.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL"))
     return end, [step.argval, *names] if is_variable and isinstance(step.argval, str) else None
+
+
+def _local_before(steps: list[_Step], index: int) -> list[str] | None:
+    """The first operand of a comparison, if it is a local variable that the second leaves alone."""
+    alike = [at for at in range(index) if steps[at].place == steps[index].place]
+    if len(alike) == 1 and steps[alike[0]].opname.startswith("LOAD_FAST"):
+        if not any(x.opname.startswith("STORE") for x in steps[alike[0] : index]):
+            return [steps[alike[0]].argval]
+    return None
 
 
 def compares(frame: FrameType) -> bool:

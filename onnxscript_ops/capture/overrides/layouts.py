@@ -61,6 +61,8 @@ def layouts_at_every_size() -> Iterator[None]:
         with events.paused():
             formula = None if site else _open_question(x, layout, function.__name__)
         if site is None and formula is None:
+            if function is torch.Tensor.contiguous and x._has_symbolic_sizes_strides:
+                return _contiguous, (x, layout), {}
             return function, args, kwargs
         if is_question:
             return functools.partial(_is_contiguous, site, formula), (x,), {}
@@ -69,6 +71,21 @@ def layouts_at_every_size() -> Iterator[None]:
 
     with rerouted(reroute):
         yield
+
+
+def _contiguous(x: torch.Tensor, layout: torch.memory_format) -> torch.Tensor:
+    """As `Tensor.contiguous`, which would trace dozens of comparisons for each tensor."""
+    recording = current().recording
+    with events.paused(), regions.untraced(), torch._C.DisableTorchFunction():
+        key = *_formulas(x), layout, recording.ledger.stance
+        if key not in recording.contiguous:
+            recording.contiguous[key] = x.contiguous(memory_format=layout) is x
+    options = {} if layout == torch.contiguous_format else {"memory_format": layout}
+    return x if recording.contiguous[key] else torch.ops.aten.contiguous.default(x, **options)
+
+
+def _formulas(x: torch.Tensor) -> tuple[_Formulas, _Formulas]:
+    return tuple(map(sympy.sympify, x.shape)), tuple(map(sympy.sympify, x.stride()))
 
 
 def _check_is_a_copy(x: torch.Tensor, reshaped: torch.Tensor) -> None:
@@ -127,7 +144,7 @@ def _open_question(x: torch.Tensor, layout: torch.memory_format, call: str) -> s
     if not x._has_symbolic_sizes_strides or x.layout != torch.strided:  # type: ignore[attr-defined]
         return None
     with regions.untraced(), torch._C.DisableTorchFunction():
-        shape, strides = (tuple(map(sympy.sympify, each)) for each in (x.shape, x.stride()))
+        shape, strides = _formulas(x)
     if layout != torch.contiguous_format:  # the channels come last
         shape, strides = ((*each[:1], *each[2:], *each[1:2]) for each in (shape, strides))
     env = x.fake_mode.shape_env  # type: ignore[attr-defined]

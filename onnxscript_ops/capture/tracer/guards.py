@@ -12,7 +12,7 @@ import dataclasses
 import enum
 import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -120,6 +120,11 @@ class Ledger:
         self._unmet: set[sympy.Symbol] = set()
         self._in_kernel = False
         self._withholds_sizes = False
+
+    @property
+    def stance(self) -> Hashable:
+        """All that decides how a kernel's questions are answered, beside their formulas."""
+        return self.sizes, self.learns, self.learns_equalities, self._kept, self._withholds_sizes
 
     @contextlib.contextmanager
     def withholding_sizes(self, withholds: bool) -> Iterator[None]:

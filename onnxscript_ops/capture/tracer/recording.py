@@ -82,6 +82,8 @@ class Recording:
         self.rules: list[Rule] = []
         #: The condition under which a tensor is contiguous, by its sizes and strides.
         self.layout_questions: dict[object, sympy.Basic | None] = {}
+        #: Whether `contiguous` gives the tensor itself, where that does not depend on its sizes.
+        self.contiguous: dict[object, bool] = {}
         self.has_written = self.has_flags = self.is_merging = False
         self.real: dict[int, tuple[FakeTensor, torch.Tensor]] = {}
         self.tracer: Any = None

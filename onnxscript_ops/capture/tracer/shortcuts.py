@@ -10,12 +10,13 @@ from unittest import mock
 
 import sympy
 import torch
-from torch.fx.experimental import proxy_tensor
+from torch.export import _trace
+from torch.fx.experimental import proxy_tensor, symbolic_shapes
 from torch.fx.experimental.sym_node import SymNode
 
 from onnxscript_ops.capture.tracer.sizes import twin
 from onnxscript_ops.torch_compat import Args, Keywords, symbols
-from onnxscript_ops.torch_compat.fakes import OpOverload
+from onnxscript_ops.torch_compat.fakes import OpOverload, fake_mode_of
 from onnxscript_ops.torch_compat.patches import patch
 from onnxscript_ops.torch_compat.private import (
     FakeTensor,
@@ -30,6 +31,7 @@ from onnxscript_ops.torch_compat.private import (
 _ARITHMETIC = "add sub mul int_floordiv eq ne lt le gt ge sym_max sym_min and_ or_".split()
 _NESTING = "int_floordiv mod sym_max sym_min ceil floor trunc".split()
 _LONGEST_FORMULA = 7
+_TRIED_SIZES = (1, 64)
 #: Views whose result sizes do not depend on what a kernel has assumed.
 _PLAIN_VIEWS = {
     torch.ops.aten.view.default,
@@ -44,10 +46,12 @@ def shortcuts() -> Iterator[None]:
     with (
         short_formulas(),
         remembered_arithmetic(),
+        proofs_not_sought(),
         no_memory_formats(),
         fewer_cache_entries(),
         remembered_views(),
         code_on_demand(),
+        plain_bookkeeping(),
     ):
         yield
 
@@ -106,6 +110,27 @@ def _copied(node: SymNode) -> SymNode:
     copy = object.__new__(SymNode)
     vars(copy).update(vars(node))
     return copy
+
+
+@patch("sympy seeks a proof of conditions that two examples refute.", only_saves_time=True)
+def proofs_not_sought() -> Iterator[None]:
+    infer = symbolic_shapes._static_eval_sym_bool
+
+    @functools.cache
+    def outcomes(condition: sympy.Basic) -> int:
+        sizes = (dict.fromkeys(condition.free_symbols, sympy.Integer(n)) for n in _TRIED_SIZES)
+        return len({condition.xreplace(each) for each in sizes})
+
+    def inferred(condition: torch.SymBool) -> bool | None:
+        formula, ranges = condition.node.expr, condition.node.shape_env.var_to_range
+        if all(ranges.get(axis) == symbols.SIZE_RANGE for axis in formula.free_symbols):
+            with contextlib.suppress(ZeroDivisionError):
+                if outcomes(formula) > 1:
+                    return None
+        return infer(condition)
+
+    with mock.patch.object(symbolic_shapes, "_static_eval_sym_bool", inferred):
+        yield
 
 
 @patch("Neither `tensor_meta` nor a key of the cache needs a memory format.", only_saves_time=True)
@@ -178,4 +203,25 @@ def _formulas(sizes: Any) -> Any:
 @patch("After each iteration PyTorch writes the graph as Python, for nobody.", only_saves_time=True)
 def code_on_demand() -> Iterator[None]:
     with _lazy_graph_module._use_lazy_graph_module(True):
+        yield
+
+
+@patch("The tracer reads each size of each weight through all its modes.", only_saves_time=True)
+def plain_bookkeeping() -> Iterator[None]:
+    track, rebind = proxy_tensor.track_tensor_tree, _trace._replace_unbacked_bindings
+
+    def tracked(values: Any, *args: Any, **kwargs: Any) -> Any:
+        are_plain = type(values) in (list, tuple) and all(type(x) is FakeTensor for x in values)
+        with torch._C.DisableTorchFunction() if are_plain else contextlib.nullcontext():
+            return track(values, *args, **kwargs)
+
+    def rebound(module: torch.fx.GraphModule) -> None:
+        env = fake_mode_of(module.graph).shape_env
+        if env is None or not env.var_to_range.keys() <= env.backed_var_to_val.keys():
+            rebind(module)
+
+    with (
+        mock.patch.object(proxy_tensor, "track_tensor_tree", tracked),
+        mock.patch.object(_trace, "_replace_unbacked_bindings", rebound),
+    ):
         yield

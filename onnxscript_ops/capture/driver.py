@@ -233,6 +233,7 @@ class _Driver:
         """One call of the model inside a trace, with its hooks."""
         with (
             draws.uniform_draws(),
+            draws.certain_draws(),
             probes.left_by_a_call(self._probed, self._answers),
             tables.exchanged(self.plan),
         ):

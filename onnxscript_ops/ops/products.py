@@ -66,7 +66,7 @@ def _suits_gemm(a: Numeric, b: Numeric, *factors: Scalar) -> bool:
     return a.dtype != torch.float64 or torch.tensor(factors).float().tolist() == list(factors)
 
 
-@implements(aten.addmm.default, compute=RESULT, complex=NATIVE)
+@implements(aten.addmm.default, aten._sparse_addmm.default, compute=RESULT, complex=NATIVE)
 def addmm(c: Numeric, a: Numeric, b: Numeric, beta: Scalar = 1, alpha: Scalar = 1) -> Numeric:
     if not _suits_gemm(a, b, beta, alpha) or beta == 0:
         return _weighted_sum(c, matmul(a, b), beta, alpha)

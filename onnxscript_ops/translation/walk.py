@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -60,19 +60,21 @@ def translate(
         if program.graph_module.meta.get(SELF_CONTAINED) is not None:
             keep_to_our_sizes()
         inputs, slots = _inputs(program, builder)
+        specs = program.graph_signature.input_specs
+        given = {x.arg.name: s for x, s in zip(specs, slots) if x.kind == InputKind.USER_INPUT}
         if translator.has_writes:
-            _tie_views(translator, program, slots, written_storages)
+            weights = {spec.target: slot for spec, slot in zip(specs, slots) if spec.target}
+            _tie_views(translator, program, weights, written_storages)
+            slots = [weights.get(spec.target, slot) for spec, slot in zip(specs, slots)]
         try:
-            _check_inputs(program, slots.values(), just_captured)
+            _check_inputs(program, [*given.values()], just_captured)
         except Refusal as refusal:
             raise ExportError(
                 f"The program cannot be exported: {refusal}; {refusal.way_out}."
             ) from None
-        results = translator.walk(program.graph_module, list(slots.values()), inline=True)
+        results = translator.walk(program.graph_module, slots, inline=True)
         raise_refusals(translator)
-        written = [
-            name for name, slot in slots.items() if isinstance(slot, Slot) and slot.root.version
-        ]
+        written = [name for name, slot in given.items() if slot.root.version]
         named = []
         for spec, result in zip(program.graph_signature.output_specs, results, strict=True):
             if spec.kind != OutputKind.USER_OUTPUT:
@@ -81,7 +83,6 @@ def translate(
                 named.append((spec.arg.name or "output", result))
         builder.origin = {**builder.origin, "aten_op": "output"}
         model = assemble(builder, inputs, named)
-    given = set(program.graph_signature.user_inputs)
     return Translated(model, [name for name in dict.fromkeys(written) if name in given])
 
 
@@ -95,32 +96,31 @@ def raise_refusals(translator: Translator) -> None:
 
 def _inputs(
     program: torch.export.ExportedProgram, builder: Builder
-) -> tuple[list[ir.Value], dict[str, Any]]:
-    """The graph's inputs, and a slot for each placeholder by the name that the user knows."""
+) -> tuple[list[ir.Value], list[Any]]:
+    """The graph's inputs, and a slot for each placeholder."""
     inputs: list[ir.Value] = []
-    slots: dict[str, Any] = {}
+    slots: list[Any] = []
     stored = {**program.state_dict, **program.constants}
     tied: dict[Any, Slot] = {}
     placeholders = program.graph.find_nodes(op="placeholder")
     for spec, node in zip(program.graph_signature.input_specs, placeholders, strict=True):
         fake, name = node.meta.get("val"), spec.target or node.name
-        name = node.name if name in slots else name
         if isinstance(fake, torch.Tensor) and fake.layout != torch.strided:
             raise ExportError(
                 f"`{name}` is a {fake.layout} tensor, which ONNX lacks: make it dense."
             )
         try:
             if spec.kind == InputKind.USER_INPUT:
-                slots[name] = _user_input(node.name, fake, inputs)
+                slots.append(_user_input(node.name, fake, inputs))
             elif isinstance(contents := stored.get(spec.target or ""), torch.Tensor):
                 key = identity_of_weight(contents)
                 if key not in tied:
                     tied[key] = Slot(_stored(builder, contents, name, spec.kind), fake)
-                slots[name] = Slot(tied[key].read(), fake)
+                slots.append(Slot(tied[key].read(), fake))
             else:
-                slots[name] = None  # an effect token, or an object that no tensor operator takes
+                slots.append(None)  # an effect token, or an object that no tensor operator takes
                 continue
-            slots[name].call = name
+            slots[-1].call = name
         except Refusal as refusal:
             raise ExportError(
                 f"`{name}` cannot be exported: {refusal}; {refusal.way_out}."
@@ -153,11 +153,9 @@ def _user_input(name: str, fake: Any, inputs: list[ir.Value]) -> Slot:
 
 
 def _check_inputs(
-    program: torch.export.ExportedProgram, slots: Iterable[Slot], just_captured: bool
+    program: torch.export.ExportedProgram, given: list[Slot], just_captured: bool
 ) -> None:
     """Check what the program assumes about its inputs, and has no node for."""
-    specs = zip(program.graph_signature.input_specs, slots, strict=True)
-    given = [slot for spec, slot in specs if spec.kind == InputKind.USER_INPUT]
     if (guards := program.graph_module.meta.get(SELF_CONTAINED)) is not None:
         return input_sizes.check_guards(guards, given)
     if (env := torch_compat.fake_mode_of(program.graph).shape_env) is None:

@@ -6,6 +6,7 @@ Many examples here are too plain to show a fault, so that the comparison at expo
 import copy
 import heapq
 import itertools
+import random
 
 import numpy as np
 import pytest
@@ -344,3 +345,54 @@ def test_dirichlet_and_binomial_draws_have_their_moments():
     for x, mean, variance in zip(draws, (0.25, 15.0), (0.0625, 10.5), strict=True):
         assert abs(x.mean() - mean) < 6 * (variance / count) ** 0.5
         assert abs(x.var() / variance - 1) < 0.1
+
+
+@equal_at(rows(4, 1, 2, 7))
+def test_rows_zipped_with_a_list(x):
+    steps = [torch.sin, torch.cos, torch.tanh]
+    stacked = torch.stack([step(row) for row, step in zip(x, steps)])
+    total = x.sum(0)
+    for index, (scale, row) in enumerate(zip((2, 3, 5), x)):
+        total = total * scale + row * index
+    else:
+        total = -total
+    return stacked, total
+
+
+@equal_at(rows(4, 1, 2, 7))
+def test_a_break_among_rows_zipped_with_a_list(x):
+    scales, total = [2, 3, 5], x.sum(0)
+    for row, scale in zip(x, scales):
+        if row[0] > 1:
+            break
+        total = total * scale + row
+    return total
+
+
+@stops_at_last([[(n, 2, 3)] for n in (4, 1, 7, 0)], warning="its first iteration is unlike")
+def test_pieces_are_indexed_by_a_loops_counter(x):
+    gates, states, last = x.sigmoid().split(1), [], None
+    for index, state in enumerate(x.split(1)):
+        if last is not None:
+            state = state + gates[index] * last
+        last = state.view(state.shape[1:])
+        states.append(last)
+    return torch.stack(states)
+
+
+@equal_at(rows(4, 1))
+def test_a_draw_with_one_outcome(x):
+    return x * random.randint(2, 2) + random.choice([5])
+
+
+def test_a_weight_has_the_name_of_an_input():
+    class Constant(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.input = nn.Parameter(torch.randn(3))
+
+        def forward(self, input):
+            return self.input - input
+
+    model, x = Constant(), torch.randn(2, 3)
+    torch.testing.assert_close(onnxscript_ops.export(model, x)(x)[0], model(x))

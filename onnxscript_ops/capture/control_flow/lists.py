@@ -53,9 +53,15 @@ class Indexed(NamedTuple):
 class DynamicRange:
     """A sequence of dynamic length. Any use but in a converted loop puts a guard on its length."""
 
-    def __init__(self, site: Site, items: Indexed, kind: type) -> None:
-        """`kind` is the class that the model takes this object for, such as `range` or `zip`."""
+    def __init__(
+        self, site: Site, items: Indexed, kind: type, beside: Iterable[object] | None = None
+    ) -> None:
+        """`kind` is the class that the model takes this object for, such as `range` or `zip`.
+
+        `beside` is a plain sequence that it is zipped with, and so is no longer than.
+        """
         self.site, self.kind, self._indexed, self._is_read = site, kind, items, False
+        self.beside = beside
 
     @property
     def indexed(self) -> Indexed:

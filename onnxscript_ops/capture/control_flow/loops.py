@@ -62,6 +62,10 @@ def for_loop(site: Site, sequence: Iterable[Any], body: Body, after: Block | Non
     if is_kept and isinstance(sequence, lists.DynamicGenerator):
         source, items_for = sequence.take()
         return for_loop(site, source, functools.partial(_on_item, site, body, items_for), after)
+    if is_kept and isinstance(sequence, lists.DynamicRange) and sequence.beside is not None:
+        positions = (index for index, _ in enumerate(sequence.beside))
+        step = functools.partial(_if_reached, site, body, sequence.indexed)
+        return for_loop(site, positions, step, after)
     if is_kept and lists.is_dynamic(sequence := lists.listed(sequence)):
         return _counted(site, lists.indexed(sequence), 0, Exit(), body, after)
     outcome = Exit()
@@ -86,6 +90,13 @@ def _on_item(site: Site, body: Body, items_for: Callable[..., Any], source: obje
     if len(items) > 1:
         raise Unconvertible(site, "it reads from a generator that has several `for` clauses")
     return body(items[0]) if items else None
+
+
+def _if_reached(site: Site, body: Body, items: lists.Indexed, index: int) -> Any:
+    """One iteration of an unrolled loop, which a dynamic sequence may be too short for."""
+    return branch(
+        site, index < items.length_at(index), lambda: body(items.item(index)), _giving(None)
+    )
 
 
 def _giving(value: object) -> Block:

@@ -12,7 +12,7 @@ import torch
 
 from onnxscript_ops.capture.control_flow import lists
 from onnxscript_ops.capture.control_flow.branches import truth
-from onnxscript_ops.capture.control_flow.choices import Choices
+from onnxscript_ops.capture.control_flow.choices import SEQUENCES, Choices
 from onnxscript_ops.capture.control_flow.conversion import current
 from onnxscript_ops.capture.control_flow.forms import form_of, number
 from onnxscript_ops.capture.control_flow.lists import DynamicList, DynamicRange, Indexed
@@ -49,7 +49,7 @@ def _enumerated(site: Site, sequence: Any, start: Any = 0) -> Any:
         return NotImplemented
     length_at, item = lists.indexed(sequence)  # type: ignore[misc]
     pairs = Indexed(length_at, lambda index: (index + start, item(index)))
-    return DynamicRange(site, pairs, enumerate)
+    return DynamicRange(site, pairs, enumerate, getattr(sequence, "beside", None))
 
 
 @form_of(reversed)
@@ -61,10 +61,13 @@ def _reversed(site: Site, sequence: Any) -> Any:
 
 @form_of(zip)
 def _zipped(site: Site, *sequences: Any, strict: bool = False) -> Any:
-    can_be_indexed = (lists.is_dynamic(x) or lists.indexed(x) for x in sequences)
+    plain = [x for x in sequences if type(x) in SEQUENCES]
+    can_be_indexed = (
+        type(x) in SEQUENCES or lists.is_dynamic(x) or lists.indexed(x) for x in sequences
+    )
     if not any(map(lists.is_dynamic, sequences)) or not all(can_be_indexed):
         return NotImplemented
-    parts: list[Any] = [lists.indexed(sequence) for sequence in sequences]
+    parts = [lists.indexed(x) or _by_plain_position(x) for x in sequences]
     for part in parts[1:] if strict else ():
         torch._check(part.length == parts[0].length)
 
@@ -72,7 +75,12 @@ def _zipped(site: Site, *sequences: Any, strict: bool = False) -> Any:
         return functools.reduce(torch.sym_min, (part.length_at(index) for part in parts))
 
     tuples = Indexed(shortest, lambda index: tuple(part.item(index) for part in parts))
-    return DynamicRange(site, tuples, zip)
+    plain += (x.beside for x in sequences if isinstance(x, DynamicRange) and x.beside is not None)
+    return DynamicRange(site, tuples, zip, next(iter(plain), None))
+
+
+def _by_plain_position(sequence: Any) -> Indexed:
+    return Indexed(lambda index: len(sequence), lambda index: sequence[int(index)])
 
 
 @form_of(itertools.product)

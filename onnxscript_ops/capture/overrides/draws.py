@@ -69,6 +69,18 @@ def uniform_draws() -> Iterator[None]:
         yield
 
 
+def certain_draws() -> contextlib.AbstractContextManager[None]:
+    """A draw with one outcome, as `randint(1, 1)` is, leaves Python's generator as it was."""
+    generator: Any = random.randint.__self__  # type: ignore[attr-defined]
+    unseeded, plain = generator.getstate(), generator._randbelow
+
+    def below(count: int) -> int:
+        is_certain = type(count) is int and count == 1 and generator.getstate() == unseeded
+        return 0 if is_certain else plain(count)
+
+    return replaced(generator, "_randbelow", below)
+
+
 def is_random(op: Any, args: Any, kwargs: Any) -> bool:
     if not isinstance(op, OpOverload) or torch.Tag.nondeterministic_seeded not in op.tags:
         return False

@@ -47,11 +47,10 @@ class Pieces(tuple[torch.Tensor, ...]):
         if isinstance(index, slice):
             return _counting("__getitem__")(self, index)
         position = index + self.length if index < 0 else index
-        if isinstance(position, torch.SymInt) and not self.is_in_try():
+        is_in_example = isinstance(position, int) and position < tuple.__len__(self)
+        if isinstance(index, torch.SymInt) and not self.is_in_try():
             torch._check_index((position >= 0) & (position < self.length))
-        elif not (
-            isinstance(position, int) and position < tuple.__len__(self) or position < self.length
-        ):
+        elif not is_in_example and not position < self.length:
             raise IndexError("tuple index out of range")
         return self.at(position)
 

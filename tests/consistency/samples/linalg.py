@@ -35,6 +35,12 @@ def int_mm(make):
         yield call(make(17, 16, low=-128, high=127), make(16, 8, low=-128, high=127))
 
 
+@samples(aten._sparse_addmm.default)
+def sparse_addmm(make):
+    yield call(make(3, 5), make(3, 4), make(4, 5))
+    yield call(make(5), make(3, 4), make(4, 5), beta=2, alpha=3)
+
+
 @samples(aten._grouped_mm.default)
 def grouped_mm(make):
     ends = torch.tensor([8, 8, 16], dtype=torch.int32)

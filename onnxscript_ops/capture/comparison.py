@@ -13,7 +13,8 @@ from onnxscript_ops.capture import failures
 from onnxscript_ops.capture.effects import journal
 from onnxscript_ops.capture.reference import SEED, Reference, kept, uncompiled
 from onnxscript_ops.capture.tracer import session
-from onnxscript_ops.torch_compat import Args, Keywords
+from onnxscript_ops.torch_compat import Args, Keywords, OpOverload, is_traced, symbols
+from onnxscript_ops.torch_compat.fakes import shares_storage, written_storages
 
 #: Overrides compute with other operators, and so round differently. All else is equal to the last
 #: bit.
@@ -28,6 +29,7 @@ class _Interpreter(torch.fx.Interpreter):
     def __init__(self, module: torch.fx.GraphModule, observe: Observer | None) -> None:
         super().__init__(module)
         self.extra_traceback, self._observe = False, observe
+        self._is_written = bool(written_storages(module))
 
     def run_node(self, node: torch.fx.Node) -> Any:
         try:
@@ -35,6 +37,8 @@ class _Interpreter(torch.fx.Interpreter):
         except Exception as error:
             vars(error).setdefault("node", node)
             raise
+        if self._is_written and isinstance(value, torch.Tensor):
+            value = _as_traced(node, value)
         if self._observe is not None:
             self._observe(node, value)
         return value
@@ -49,6 +53,24 @@ class _Interpreter(torch.fx.Interpreter):
                 carried = body.run(*carried, *outer)
             return carried
         return target(*args, **kwargs)
+
+
+def _as_traced(node: torch.fx.Node, x: torch.Tensor) -> torch.Tensor:
+    """A new tensor with the strides that it had in the trace.
+
+    They decide whether a reshape is a view, and so what a write changes in the graph.
+    """
+    is_call = isinstance(node.target, OpOverload) and not node.target._schema.returns[0].alias_info
+    if not is_call or not is_traced(fake := node.meta.get("val")) or x.layout != torch.strided:
+        return x
+    if x.is_nested or x.is_quantized:
+        return x
+    shape, strides = ([*map(symbols.example, each)] for each in (fake.shape, fake.stride()))
+    if shape != [*x.shape] or None in strides or 0 in strides or strides == [*x.stride()]:
+        return x
+    if any(shares_storage(fake, source.meta.get("val")) for source in node.all_input_nodes):
+        return x
+    return x.new_empty_strided(shape, strides).copy_(x)
 
 
 def replay(

@@ -396,3 +396,43 @@ def test_a_weight_has_the_name_of_an_input():
 
     model, x = Constant(), torch.randn(2, 3)
     torch.testing.assert_close(onnxscript_ops.export(model, x)(x)[0], model(x))
+
+
+@stops_at_last(rows(4, 3, 9, 2))
+def test_a_piece_that_a_shorter_input_lacks(x):
+    pieces = x.split(2)
+    return pieces[1].sum(0) + pieces[-2].sum(0)
+
+
+@stops_at_last(rows(4, 3, 9, 2), warning="IndexError")
+def test_a_missing_piece_is_caught(x):
+    try:
+        return x.split(2)[1].sum(0)
+    except IndexError:
+        return x.sum(0) - 7
+
+
+@equal_at([[(5, 3), tensor(index)] for index in (1, 0, -1, -3)])
+def test_a_piece_that_data_picks(x, index):
+    return x.split(2)[index]
+
+
+def test_repeated_pieces_are_counted():
+    with pytest.warns(UserWarning, match="The graph stops"):
+        program, (_, longer) = exported(lambda x: torch.cat(2 * x.split(2)), rows(4, 5))
+    with pytest.raises(Exception, match="assumption"):
+        support.run(program, *longer)
+
+
+def test_a_module_that_converts_itself():
+    class Router(nn.Linear):
+        def forward(self, x):
+            return F.linear(x.to(self.wanted), self.to(self.wanted).weight)
+
+    model, x = Router(3, 2), torch.randn(2, 3)
+    model.wanted = torch.float32
+    torch.testing.assert_close(onnxscript_ops.export(model, x)(x)[0], model(x))
+    model.wanted = torch.float64
+    with pytest.raises(onnxscript_ops.ExportError, match=r"(?s)its own weights.*test_idioms.py"):
+        onnxscript_ops.export(model, x)
+    assert model.weight.dtype == torch.float32

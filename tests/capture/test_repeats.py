@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn, randn
 
+from onnxscript_ops import ExportError
+from onnxscript_ops.capture.tracer import repeats
 from onnxscript_ops.torch_compat import symbols
 from tests import support
 from tests.support import DYNAMIC
@@ -15,6 +17,7 @@ LAYOUTS = {
     "transposed": lambda x: x.transpose(0, 2),
     "with_gaps": lambda x: x[:, :, ::2],
     "expanded": lambda x: x[:, :1].expand(-1, 4, -1, -1),
+    "an_image": lambda x: x[0].transpose(0, 1).contiguous().permute(1, 0, 2)[None],
     "one_channel": lambda x: x[:, :1].clone().transpose(1, 2),
 }
 WEIGHT = nn.Parameter(randn(4, 6))
@@ -28,6 +31,9 @@ CALLS = {
     "linear": lambda x: F.linear(x, WEIGHT, WEIGHT[:, 0]),
     "layer_norm": lambda x: F.layer_norm(x, (6,), WEIGHT[0]),
     "batch_norm": lambda x: F.batch_norm(x, torch.zeros(x.shape[1]), torch.ones(x.shape[1])),
+    "sum": lambda x: x.sum(1)[None],
+    "pooled": lambda x: F.max_pool1d(x[0].transpose(1, 2), 2, 3, 1),
+    "views": lambda x: x[:, -1, None, :, 1:-1:2].clone()[:, :, :, 5:],
     "bicubic": lambda x: F.interpolate(x, size=(7, 3), mode="bicubic"),
     "nearest": lambda x: F.interpolate(x, scale_factor=1.5),
 }
@@ -51,6 +57,53 @@ def test_the_form_is_that_of_a_real_call(layout):
         shape, strides = ([*map(symbols.example, each)] for each in (fake.shape, fake.stride()))
         assert (fake.dtype, shape) == (real.dtype, [*real.shape]), name
         assert all(n == 1 or a == b for n, a, b in zip(shape, strides, real.stride())), name
+
+
+def image_in_a_batch(image):
+    return image.permute(2, 0, 1)[None]
+
+
+KERNEL = randn(3, 3, 1, 1)
+LAYERS = {
+    "batch_norm": lambda x: F.batch_norm(image_in_a_batch(x), torch.zeros(3), torch.ones(3)),
+    "convolution": lambda x: F.conv2d(image_in_a_batch(x) / 255, KERNEL),
+    "interpolation": lambda x: F.interpolate(image_in_a_batch(x) / 255, scale_factor=2.0),
+}
+
+
+def written_when_flat(layer):
+    def model(x):
+        y = layer(x)
+        y.flatten(1).add_(1)
+        return y
+
+    return model
+
+
+@pytest.mark.parametrize("dynamic", [None, [{0: DYNAMIC}]])
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_reshape_is_a_view_where_it_is_in_pytorch(layer, dynamic):
+    others = [[randn(7, 5, 3)]] if dynamic else []
+    support.check(written_when_flat(LAYERS[layer]), randn(4, 5, 3), dynamic=dynamic, replay=others)
+
+
+def test_strides_that_the_trace_gets_wrong_are_noticed(monkeypatch):
+    monkeypatch.setattr(repeats, "evident_form", lambda *args: None)
+    with pytest.raises(ExportError, match="differs from its own run"):
+        support.export(written_when_flat(LAYERS["convolution"]), randn(4, 5, 3))
+
+
+def test_a_layout_that_depends_on_pytorchs_mode_is_refused():
+    pooled = written_when_flat(lambda x: F.max_pool1d(x.transpose(1, 2), 2))
+    with pytest.raises(ExportError, match="differs from its own run"):
+        support.export(pooled, randn(4, 5, 3))
+
+
+def test_a_formula_that_has_no_value_at_size_one():
+    def model(x):
+        return torch.ones(2 ** (len(x) - 2)).reshape(-1, 1).expand(-1, 2).contiguous()
+
+    support.check(model, randn(4), dynamic=[{0: DYNAMIC}], replay=[[randn(6)]])
 
 
 def test_autocast_changes_a_repeated_call():

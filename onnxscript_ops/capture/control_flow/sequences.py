@@ -69,7 +69,7 @@ def _zipped(site: Site, *sequences: Any, strict: bool = False) -> Any:
         return NotImplemented
     parts = [lists.indexed(x) or _by_plain_position(x) for x in sequences]
     for part in parts[1:] if strict else ():
-        torch._check(part.length == parts[0].length)
+        torch._check(part.length == parts[0].length, lambda: "zip() has arguments of other lengths")
 
     def shortest(index: Any) -> Any:
         return functools.reduce(torch.sym_min, (part.length_at(index) for part in parts))

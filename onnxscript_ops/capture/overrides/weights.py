@@ -15,7 +15,9 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from onnxscript_ops.capture.control_flow.conversion import current, is_converting
+from onnxscript_ops.capture import failures
+from onnxscript_ops.capture.control_flow.conversion import TracingFault, current, is_converting
+from onnxscript_ops.capture.tracer import regions
 from onnxscript_ops.torch_compat import frames, is_traced
 from onnxscript_ops.torch_compat.patches import patch
 from onnxscript_ops.torch_compat.private import FakeTensor
@@ -31,6 +33,7 @@ def adapting(model: torch.nn.Module) -> Iterator[None]:
         attributes_of_weights(),
         classes_of_weights() if kinds - _PLAIN else contextlib.nullcontext(),
         optimizers_on_fakes(),
+        conversions_of_modules(),
     ):
         yield
 
@@ -101,3 +104,21 @@ def _holding_fakes(optimizer: Optimizer) -> Iterator[None]:
         yield
     finally:
         exchange({id(fake): real for fake, real in pairs})
+
+
+@patch("`Module.to` fails on fake weights, even where it has nothing to convert.")
+def conversions_of_modules() -> Iterator[None]:
+    plain = torch.nn.Module._apply
+
+    def converted(module: torch.nn.Module, convert: Any, recurse: bool = True) -> Any:
+        weights = [*module.parameters(recurse), *module.buffers(recurse)]
+        if not any(map(is_traced, module.parameters(recurse))):
+            return plain(module, convert, recurse)
+        with regions.untraced(), torch._C.DisableTorchFunction():
+            if all(convert(x) is x for x in weights):
+                return module
+        what, way_out = "it converts its own weights", "convert them before the export"
+        raise TracingFault(failures.refusal(frames.deciding_line(), what, way_out))
+
+    with replaced(torch.nn.Module, "_apply", converted):
+        yield

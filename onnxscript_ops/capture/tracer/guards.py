@@ -157,6 +157,10 @@ class Ledger:
             value = number.node.pytype(self._general_value(number.node))
         return value
 
+    def general(self, size: int | torch.SymInt) -> int:
+        """A size's value at the sizes for which kernels are run."""
+        return size if type(size) is int else int(self._general_value(size.node))  # type: ignore[union-attr]
+
     def _general_value(self, node: Any) -> Any:
         sizes = self.sizes_in(node.shape_env)
         key = sizes, self._kept, len(self.data)
@@ -346,6 +350,8 @@ def guards_recorded(ledger: Ledger) -> Iterator[None]:
 
     def constant(node: SymNode) -> int | None:
         """Add a check where C++ takes a size for a constant, because its formula has become one."""
+        if node.expr.args:  # the commonest case, which `as_int` would walk through
+            return None
         if (value := as_int(node)) is not None and is_traced(node) and not ledger.watches_cpp:
             ledger.check(wrap_node(node), value, Kind.ASSUMED)
         return value

@@ -125,7 +125,7 @@ def _varied(
     for axis in axes:
         equals[here(axis)].append(axis)
     for group in (*([axis] for axis in axes), *equals.values(), axes):
-        for grow in (lambda n: 2 * n + 17, lambda n: 2 * n, lambda n: n + 1):
+        for grow in (lambda n: 2 * n + 257, lambda n: 2 * n, lambda n: n + 1):
             if stuck.keys() & set(group):
                 at = here.changed({axis: grow(here(axis)) for axis in group})
                 if (results := run(at)) is not None:

@@ -38,7 +38,7 @@ class Pieces(tuple[torch.Tensor, ...]):
     is_in_try: Callable[[], bool]
 
     __len__, __iter__ = _counting("__len__"), _counting("__iter__")
-    __add__, __mul__ = _counting("__add__"), _counting("__mul__")
+    __add__, __mul__, __rmul__ = map(_counting, ("__add__", "__mul__", "__rmul__"))
 
     def __radd__(self, other: tuple[Any, ...]) -> tuple[Any, ...]:
         return (*other, *self)
@@ -46,13 +46,16 @@ class Pieces(tuple[torch.Tensor, ...]):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return _counting("__getitem__")(self, index)
-        position = index + self.length if index < 0 else index
-        is_in_example = isinstance(position, int) and position < tuple.__len__(self)
-        if isinstance(index, torch.SymInt) and not self.is_in_try():
-            torch._check_index((position >= 0) & (position < self.length))
-        elif not is_in_example and not position < self.length:
-            raise IndexError("tuple index out of range")
-        return self.at(position)
+        index = index.item() if isinstance(index, torch.Tensor) else index
+        if type(index) is not int or index not in (0, -1):  # even an empty axis gives one piece
+            exists = (index >= -self.length) & (index < self.length)
+            if not self.is_in_try():
+                torch._check_index(exists, lambda: "tuple index out of range")
+            elif not exists:
+                raise IndexError("tuple index out of range")
+        if isinstance(index, torch.SymInt):
+            return self.at(index % self.length)
+        return self.at(index + self.length if index < 0 else index)
 
 
 trees.register_sequence(Pieces, tuple)

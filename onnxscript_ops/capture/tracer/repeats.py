@@ -27,8 +27,8 @@ from onnxscript_ops.torch_compat.redirection import replaced
 _LAYERS = {
     f"aten::{name}"
     for name in """addmm baddbmm batch_norm bmm cat contiguous conv1d conv2d conv3d cumsum embedding
-    group_norm layer_norm linear matmul mean mm rms_norm scaled_dot_product_attention softmax stack
-    sum upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d
+    group_norm layer_norm linear matmul max_pool1d mean mm rms_norm scaled_dot_product_attention
+    softmax stack sum upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d
     upsample_nearest2d upsample_nearest3d upsample_trilinear3d
     """.split()
 }
@@ -85,7 +85,7 @@ def remembered_results(ledger: Ledger) -> Iterator[None]:
             key = op, _form((args, *kwargs.items()), tensors), _settings(tensors), ledger.stance
         except _Unusual:
             return call(op, *args, **kwargs)
-        if key not in results and (form := evident_form(op, args, kwargs, tensors)):
+        if key not in results and (form := evident_form(op, args, kwargs, tensors, ledger.general)):
             is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
             has_history = is_tracked and (form.dtype.is_floating_point or form.dtype.is_complex)
             results[key] = _Result(form, tensors[0].device, tensors[0].fake_mode, has_history)

@@ -32,13 +32,11 @@ _ARITHMETIC = "add sub mul int_floordiv eq ne lt le gt ge sym_max sym_min and_ o
 _NESTING = "int_floordiv mod sym_max sym_min ceil floor trunc".split()
 _LONGEST_FORMULA = 7
 _TRIED_SIZES = (1, 64)
+aten = torch.ops.aten
 #: Views whose result sizes do not depend on what a kernel has assumed.
-_PLAIN_VIEWS = {
-    torch.ops.aten.view.default,
-    torch.ops.aten.permute.default,
-    torch.ops.aten.transpose.int,
-    torch.ops.aten.unsqueeze.default,
-}
+_PLAIN_VIEWS = {aten.view.default, aten.permute.default, aten.transpose.int}
+_AT_AN_AXIS = {aten.select.int, aten.slice.Tensor, aten.unsqueeze.default}
+_SPARED = {*_PLAIN_VIEWS, *_AT_AN_AXIS, aten.copy_.default}
 
 
 @contextlib.contextmanager
@@ -124,7 +122,7 @@ def proofs_not_sought() -> Iterator[None]:
     def inferred(condition: torch.SymBool) -> bool | None:
         formula, ranges = condition.node.expr, condition.node.shape_env.var_to_range
         if all(ranges.get(axis) == symbols.SIZE_RANGE for axis in formula.free_symbols):
-            with contextlib.suppress(ZeroDivisionError):
+            with contextlib.suppress(ArithmeticError, AssertionError, ValueError):
                 if outcomes(formula) > 1:
                     return None
         return infer(condition)
@@ -169,9 +167,16 @@ def remembered_views() -> Iterator[None]:
     def dispatch(
         mode: FakeTensorMode, op: Any, types: Sequence[type], args: Args, kwargs: Keywords
     ) -> Any:
-        if op not in _PLAIN_VIEWS or kwargs or not _is_dynamic(x := args[0]):
+        if op not in _SPARED or kwargs or not _is_dynamic(x := args[0]):
             return run(mode, op, types, args, kwargs)
+        if op is aten.copy_.default:
+            fits = _is_dynamic(args[1]) and _formulas(x.shape) == _formulas(args[1].shape)
+            return x if fits else run(mode, op, types, args, kwargs)
         key = op, mode, _formulas((_layout(x), args[1:]))
+        if key not in layouts and (evident := _evident_view(op, *args)):
+            layouts[key] = evident
+        if key not in layouts and op not in _PLAIN_VIEWS:
+            return run(mode, op, types, args, kwargs)
         if key not in layouts:
             view: Any = run(mode, op, types, args, kwargs)
             layouts[key] = _layout(view)
@@ -184,6 +189,33 @@ def remembered_views() -> Iterator[None]:
 
     with mock.patch.object(FakeTensorMode, "_dispatch_impl", dispatch):
         yield
+
+
+def _evident_view(op: OpOverload, x: torch.Tensor, dim: Any = 0, *bounds: Any) -> Any:
+    """The layout of a slice or an item of a fixed axis, or of a new axis. Otherwise None."""
+    if op not in _AT_AN_AXIS or any(type(n) not in (int, type(None)) for n in (dim, *bounds)):
+        return None
+    shape, strides, offset = [*x.shape], [*x.stride()], x.storage_offset()
+    rank = x.ndim + (op is aten.unsqueeze.default)
+    if not -rank <= dim < rank:
+        return None
+    dim %= rank
+    if op is aten.unsqueeze.default:
+        strides.insert(dim, shape[dim] * strides[dim] if dim < x.ndim else 1)
+        return [*shape[:dim], 1, *shape[dim:]], strides, offset
+    if type(size := shape[dim]) is not int:
+        return None
+    if op is aten.select.int and -size <= bounds[0] < size:
+        del shape[dim]
+        return shape, strides, offset + bounds[0] % size * strides.pop(dim)
+    if (
+        op is aten.slice.Tensor
+        and (kept := range(size)[slice(*(*bounds, None, None)[:3])]).step > 0
+    ):
+        offset += kept.start * strides[dim]
+        shape[dim], strides[dim] = len(kept), strides[dim] * kept.step
+        return shape, strides, offset
+    return None
 
 
 def _is_dynamic(x: object) -> bool:

@@ -279,6 +279,11 @@ def attributes_of_weights() -> None:
 
 
 @_probe_itself
+def conversions_of_modules() -> None:
+    _compare_weighted(lambda self, x: x * self.float().weight)
+
+
+@_probe_itself
 def classes_of_weights() -> None:
     _compare_weighted(lambda self, x: x + isinstance(self.weight, _Scaled))
 

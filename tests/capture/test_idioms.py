@@ -436,3 +436,9 @@ def test_a_module_that_converts_itself():
     with pytest.raises(onnxscript_ops.ExportError, match=r"(?s)its own weights.*test_idioms.py"):
         onnxscript_ops.export(model, x)
     assert model.weight.dtype == torch.float32
+
+
+@equal_at(rows(4, 1))
+def test_a_tensor_like_a_literal(x):
+    nothing = torch.empty_like(tensor([]))
+    return torch.cat([nothing, x]) + torch.ones_like(tensor([2.0]))

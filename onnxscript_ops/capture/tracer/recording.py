@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -100,8 +101,9 @@ class Recording:
         self._parameters: dict[int, torch.fx.Node] = {}
         self._run: ExampleRun | None = None
         self._written_constants: set[int] = set()
-        #: By storage, the small fake tensors whose values PyTorch follows.
-        self._constants: dict[int, list[FakeTensor]] = {}
+        #: By storage, the small fake tensors whose values PyTorch follows. They are held weakly,
+        #: since `zeros_like` gives an untraced copy of a result that something else holds.
+        self._constants: dict[int, list[weakref.ref[FakeTensor]]] = {}
         #: Arithmetic on the sizes of tensors that have left the graph.
         self.strays: list[torch.fx.Node] = []
         self._guessing: set[Any] = set()
@@ -221,7 +223,7 @@ class Recording:
             node = graph._root.prev
             (node.args[0] if node.target is operator.getitem else node).meta[GUESSED] = True
         if isinstance(result, FakeTensor) and result.constant is not None:
-            self._constants.setdefault(storage_of(result), []).append(result)
+            self._constants.setdefault(storage_of(result), []).append(weakref.ref(result))
         for x in written:
             if getattr(mode.tracer.tensor_tracker.get(x), "constant", None) is None:
                 self._forget_constant(mode.tracer, x)
@@ -295,7 +297,8 @@ class Recording:
 
     def _forget_constant(self, tracer: Any, written: torch.Tensor) -> None:
         """PyTorch would go on with the old value for the other views of a small constant."""
-        for x in (written, *self._constants.pop(storage_of(written), ())):
+        views = (reference() for reference in self._constants.pop(storage_of(written), ()))
+        for x in (written, *(x for x in views if x is not None)):
             if (tracked := tracer.tensor_tracker.get(x)) is not None:
                 self.forgotten_constants += tracked.constant is not None
                 tracked.constant = None

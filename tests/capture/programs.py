@@ -72,7 +72,7 @@ def stops_at_last(given, *, warning=None):
             with pytest.raises(Exception, match=r"assumption .* at \S+\.py:\d+"):
                 support.run(program, *last)
             if not warning:
-                with pytest.raises((AssertionError, IndexError, RuntimeError, ValueError)):
+                with pytest.raises((AssertionError, LookupError, RuntimeError, ValueError)):
                     model(*last)
 
         return test

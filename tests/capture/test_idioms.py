@@ -442,3 +442,22 @@ def test_a_module_that_converts_itself():
 def test_a_tensor_like_a_literal(x):
     nothing = torch.empty_like(tensor([]))
     return torch.cat([nothing, x]) + torch.ones_like(tensor([2.0]))
+
+
+class Experts(nn.ModuleDict):
+    def __init__(self):
+        super().__init__({f"expert_{n}": nn.Linear(3, 3) for n in (2, 0, 1, "01", "shared")})
+
+    def forward(self, x):
+        y, chosen = torch.zeros_like(x), x.argmax(1)
+        for expert in chosen.unique():
+            y = y + self[f"expert_{expert}"](x) * (chosen == expert)[:, None]
+        return y
+
+
+test_experts_are_picked_by_name = equal_at(rows(2, 1, 9), has=["Loop"])(Experts())
+
+
+@stops_at_last(rows(2, 1, 3))
+def test_a_name_that_is_missing(x):
+    return x * {"1 rows": 5, "2 rows": 7, "3 columns": 9}[f"{len(x)} rows"]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -118,6 +120,22 @@ class Lookups:
         return tables.make_dynamic(self._site, self._entries) if is_symbolic else NotImplemented
 
     pop = setdefault
+
+
+def numbered(table: Any, before: str, after: str) -> dict[int, object]:
+    """The entries of a dict or a ModuleDict whose names are a number between two texts."""
+    is_plain = getattr(type(table), "__getitem__", None) is nn.ModuleDict.__getitem__
+    if not (is_plain or type(table) in (dict, collections.OrderedDict)):
+        return {}
+    pattern = re.compile(f"{re.escape(before)}(0|-?[1-9][0-9]*){re.escape(after)}")
+    found = (pattern.fullmatch(name) for name in table if type(name) is str)
+    return {int(match[1]): table[match[0]] for match in found if match}
+
+
+def is_dynamic_integer(x: object) -> bool:
+    if isinstance(x, torch.Tensor) and is_fake(x):
+        return x.ndim == 0 and x.dtype in (torch.int32, torch.int64)
+    return type(x) is torch.SymInt
 
 
 def _plain(key: object) -> Any:

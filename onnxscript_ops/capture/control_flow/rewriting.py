@@ -321,6 +321,8 @@ class Rewriter(ast.NodeTransformer):
 
         def indexed(node: Any) -> ast.AST:
             node.value = self.visit(node.value)
+            if isinstance(node.ctx, ast.Load) and (name := _around_one_field(node.slice)):
+                return self._call("by_name", node, node.value, *map(self.visit, name))
             parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
             if not any(isinstance(x, ast.Slice) for x in parts):
                 if not all(isinstance(x, ast.Constant) for x in parts):
@@ -405,3 +407,13 @@ def _can_be_deferred(*nodes: ast.AST) -> bool:
 
 def _is_none(node: ast.expr) -> bool:
     return isinstance(node, ast.Constant) and node.value is None
+
+
+def _around_one_field(node: ast.expr) -> tuple[ast.expr, ast.expr, ast.expr] | None:
+    """For `f"expert_{i}"`: the text before its one plain field, that field, and the text after."""
+    parts = node.values if isinstance(node, ast.JoinedStr) else []
+    fields = [x for x in parts if isinstance(x, ast.FormattedValue)]
+    if len(fields) != 1 or fields[0].format_spec or fields[0].conversion >= 0:
+        return None
+    at, nothing = parts.index(fields[0]), ast.Constant("")
+    return (parts[:at] or [nothing])[0], fields[0].value, (parts[at + 1 :] or [nothing])[0]

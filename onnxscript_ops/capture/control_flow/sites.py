@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import dis
 import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any
@@ -16,6 +17,7 @@ from onnxscript_ops.capture.control_flow import (
     branches,
     bytecode,
     choices,
+    forms,
     functions,
     lists,
     long_loops,
@@ -171,6 +173,13 @@ class Site:
         is_kept = type(x) in choices.SEQUENCES and self._is_kept
         return choices.Choices(self, x) if is_kept else self.assigned(x)
 
+    def by_name(self, x: Any, before: str, number: object, after: str) -> object:
+        """`x[f"{before}{number}{after}"]`"""
+        if self._is_kept and (entries := choices.numbered(x, before, after)):
+            if choices.is_dynamic_integer(number):
+                return choices.Lookups(self, entries)[forms.number(number)]
+        return x[self.index(self.joined(before, self.field(number, -1, ""), after))]
+
     def assigned(self, x: object) -> object:
         """The target of an item assignment. A dict is wrapped, so that it takes dynamic keys."""
         return choices.Lookups(self, x) if type(x) in tables.DICTS and self._is_kept else x
@@ -181,6 +190,8 @@ class Site:
 
     def index(self, item: object) -> object:
         """One item of a subscript, with a dynamic list or range turned into a tensor."""
+        if type(item) is text.Text and is_converting():
+            item.check_is_passed_on(operator.getitem)
         positions = lists.as_tensor(item)
         return item if positions is None else positions.flatten()
 

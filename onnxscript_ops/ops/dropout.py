@@ -52,14 +52,14 @@ def native_dropout_backward(grad_output: Tensor, mask: Tensor, scale: float) -> 
     return grad_output * mask * scale
 
 
-def _saturated(x: Tensor, shape: Sequence[Dim], p: float) -> Tensor:
+def _saturated(x: Numeric, shape: Sequence[Dim], p: float) -> Numeric:
     """Dropped elements take SELU's floor; an affine map restores the mean and the variance."""
     if p == 1:
         return x * 0
-    kept = _kept(shape, p, x.dtype).to(wide(x.dtype))
+    kept = _kept(shape, p, x.dtype).to(wide(x.dtype.to_real()))
     gain = ((_SELU_FLOOR**2 * p + 1) * (1 - p)) ** -0.5
     shift = (kept + (p - 1)) * (_SELU_FLOOR * gain)
-    return (x.to(kept.dtype) * (kept * gain) + shift).to(x.dtype)
+    return (x.to(wide(x.dtype)) * (kept * gain) + shift).to(x.dtype)
 
 
 @implements(aten.alpha_dropout.default, complex=NATIVE)

@@ -15,6 +15,7 @@ from torch._library.utils import is_impure
 from torch._ops import HigherOrderOperator
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorConverter, FakeTensorMode
+from torch.export import _trace as export_trace
 from torch.fx import _lazy_graph_module
 from torch.fx.experimental import proxy_tensor
 from torch.nested._internal import nested_tensor

@@ -75,7 +75,7 @@ def _free_axes(call):
 def _weights(call):
     """Recurrent networks, batch norms and cdist's gradient do not check these sizes."""
     if "cdist_backward" in call.op.name():
-        return [call["grad"]]
+        return [call[call.op._schema.arguments[0].name]]
     if "batch_norm" in call.op.name():
         return [x for x in call.tensors if x.ndim == 1]
     return call.arguments.get("params", ())

@@ -159,7 +159,8 @@ def test_an_integer_einsum_stops_where_pytorch_would_give_another_dtype(
     assert model(*example).dtype != model(*other).dtype
     with pytest.warns(UserWarning, match="The graph stops"):
         program = check(model, *example, dynamic=True, replay=[small_integers(*same_dtype)])
-    with pytest.raises(RunError, match="assumption"):
+    # From PyTorch 2.16, the axis that is assumed to be 1 is declared so, and the runtime checks it.
+    with pytest.raises(RunError, match=r"assumption|Got: 3 Expected: 1"):
         run(program, *other)
 
 

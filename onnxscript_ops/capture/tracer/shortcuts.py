@@ -10,7 +10,6 @@ from unittest import mock
 
 import sympy
 import torch
-from torch.export import _trace
 from torch.fx.experimental import proxy_tensor, symbolic_shapes
 from torch.fx.experimental.sym_node import SymNode
 
@@ -24,6 +23,7 @@ from onnxscript_ops.torch_compat.private import (
     Max,
     Min,
     _lazy_graph_module,
+    export_trace,
     fake_tensor,
     no_python_dispatcher,
 )
@@ -240,7 +240,7 @@ def code_on_demand() -> Iterator[None]:
 
 @patch("The tracer reads each size of each weight through all its modes.", only_saves_time=True)
 def plain_bookkeeping() -> Iterator[None]:
-    track, rebind = proxy_tensor.track_tensor_tree, _trace._replace_unbacked_bindings
+    track, rebind = proxy_tensor.track_tensor_tree, export_trace._replace_unbacked_bindings
 
     def tracked(values: Any, *args: Any, **kwargs: Any) -> Any:
         are_plain = type(values) in (list, tuple) and all(type(x) is FakeTensor for x in values)
@@ -254,6 +254,6 @@ def plain_bookkeeping() -> Iterator[None]:
 
     with (
         mock.patch.object(proxy_tensor, "track_tensor_tree", tracked),
-        mock.patch.object(_trace, "_replace_unbacked_bindings", rebound),
+        mock.patch.object(export_trace, "_replace_unbacked_bindings", rebound),
     ):
         yield

@@ -183,7 +183,7 @@ _ONE_LINERS: dict[str, Model] = {
     "data_attribute": lambda x: x - x.data.mean(),
     "shapes_as_tensors": lambda x: x * torch._shape_as_tensor(x)[0],
     "addresses": lambda x: x + (x.data_ptr() == x.t().data_ptr()),
-    "measured_results": lambda x: F.max_pool1d(x.T, 2),
+    "measured_results": lambda x: F.max_pool1d(x.T, 2, ceil_mode=True),
     "dynamic_composites": lambda x: torch.gradient(x)[0],
     "arithmetic_of_python": lambda x: x + (x.shape[0] / x.shape[0]) // 0.1,
     "extremes_of_python": lambda x: max((x * 0).sum(), (x * torch.nan).sum()),

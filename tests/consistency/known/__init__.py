@@ -67,6 +67,8 @@ class Row:
     opsets: Sequence | None = None
     when: Callable | None = None
     on: On = On()
+    #: The releases of PyTorch that have it, such as "<2.16".
+    pytorch: str = ""
     #: Others have reported it, on a platform where the suite has not run. So it is not strict.
     reported: bool = False
     #: A gap in the runtime that any overload may meet. It is strict on those in `ops`.
@@ -110,4 +112,5 @@ def skip(*ops, reason, **conditions):
 @functools.cache
 def rows():
     modules = (f"{__name__}.{module.name}" for module in pkgutil.iter_modules(__path__))
-    return [row for name in modules for row in importlib.import_module(name).ROWS]
+    listed = (row for name in modules for row in importlib.import_module(name).ROWS)
+    return [row for row in listed if SpecifierSet(row.pytorch).contains(torch.__version__, True)]

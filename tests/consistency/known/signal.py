@@ -18,6 +18,7 @@ ROWS = [
         dtypes=[torch.float16],
         failure="wrong",
         message=r"result 1 is torch\.float16",
+        pytorch="<2.16",
         reason="The norm is float16, as torch.export declares it",
     ),
     xfail(

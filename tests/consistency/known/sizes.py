@@ -24,6 +24,7 @@ ROWS = [
         aten.rnn_tanh_cell.default,
         dtypes=[torch.complex64, torch.complex128],
         failure="fixed",
+        pytorch="<2.16",
         reason="For complex numbers, the graph checks that the weights have the example's sizes",
     ),
     xfail(

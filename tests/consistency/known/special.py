@@ -11,6 +11,7 @@ ROWS = [
         dtypes=[torch.float64],
         when=lambda call: bool((call["self"].abs() > 5).any()),
         failure="wrong",
+        pytorch="<2.16",
         reason="Beyond 5, PyTorch's float64 result is off by up to 1e-6; ours agrees with SciPy",
     ),
     xfail(
@@ -18,6 +19,7 @@ ROWS = [
         dtypes=[torch.float64],
         when=lambda call: bool(((call["x"] > -3.2) & (call["x"] < -2.09)).any()),
         failure="wrong",
+        pytorch="<2.16",
         reason="From -3.2 to -2.09, PyTorch's result is off by up to 3e-6; ours agrees with SciPy",
     ),
 ]

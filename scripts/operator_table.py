@@ -79,6 +79,7 @@ def scope(row: known.Row) -> str:
         row.modes and " or ".join(row.modes),
         row.opsets and opsets(row.opsets),
         (row.when or row.everywhere) and "some calls",
+        row.pytorch and f"PyTorch{row.pytorch}",
     ]
     return "; ".join(filter(None, parts)) or "any"
 

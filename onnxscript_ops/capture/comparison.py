@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.export import ExportedProgram
@@ -61,16 +61,16 @@ def _as_traced(node: torch.fx.Node, x: torch.Tensor) -> torch.Tensor:
     They decide whether a reshape is a view, and so what a write changes in the graph.
     """
     is_call = isinstance(node.target, OpOverload) and not node.target._schema.returns[0].alias_info
-    if not is_call or not is_traced(fake := node.meta.get("val")) or x.layout != torch.strided:
-        return x
-    if x.is_nested or x.is_quantized:
+    is_dense = x.layout == torch.strided and not (x.is_nested or x.is_quantized)
+    fake: Any = node.meta.get("val")
+    if not (is_call and is_dense and is_traced(fake)):
         return x
     shape, strides = ([*map(symbols.example, each)] for each in (fake.shape, fake.stride()))
     if shape != [*x.shape] or None in strides or 0 in strides or strides == [*x.stride()]:
         return x
     if any(shares_storage(fake, source.meta.get("val")) for source in node.all_input_nodes):
         return x
-    return x.new_empty_strided(shape, strides).copy_(x)
+    return x.new_empty_strided(x.shape, cast(list[int], strides)).copy_(x)
 
 
 def replay(

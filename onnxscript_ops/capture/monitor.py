@@ -114,6 +114,7 @@ class Monitor:
         is_misled = a is not b and (
             any(type(x) in SYMBOLS or aliases.is_merged(x) or is_probe(x) for x in (a, b))
             or aliases.list_behind(a, b) is not None
+            or aliases.copy_among(a, b) is not None
         )
         known = [x for x in (a, b) if x is not UNDEFINED]
         is_open = len(known) < 2 and all(map(aliases.may_have_a_stand_in, known))
@@ -123,6 +124,7 @@ class Monitor:
             or any(type(x) is torch.SymBool for x in frame.f_locals.values())
             or bytecode.compares(frame)
         )
+        may_be = may_be or (len(known) == 1 and aliases.was_made_contiguous(known[0]))
         if (is_misled or may_be) and conversion.want_frame(frame):
             conversion.has_guessed = True
             speculation.update()

@@ -330,3 +330,9 @@ def test_a_model_that_tells_a_tracer_apart_is_refused_at_that_line():
 @equal_at([[(2, 3)], [(2, 4)]])
 def test_a_guard_on_a_stride(x):
     return x + 1 if (x * 2).stride(0) == 3 else x
+
+
+@equal_at([[(4, 3)], [(1, 3)], [(2, 3)], [(4, 2)]])
+def test_whether_contiguous_gives_the_tensor_itself(x):
+    turned, cut = x.t(), x[:, :2]
+    return x * (2 if turned is turned.contiguous() else 3) + (cut.contiguous() is not cut)

@@ -37,7 +37,7 @@ class Findings:
 
 
 def audit(op, runner, selection, rows):
-    rows = [row for row in rows if row.on.includes(runner.runtime.platform)]
+    rows = [row for row in rows if row.holds_on(runner.runtime.platform)]
     skips = [row for row in rows if row.failure is None]
     plan, findings, outcomes = Plan(op, selection, runner.newest_opset), Findings(), {}
 

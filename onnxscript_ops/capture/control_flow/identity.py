@@ -41,6 +41,8 @@ class Aliases:
         #: By id: what was put in a dynamic list, and the copies that were read from one.
         self._put: dict[int, object] = {}
         self._taken: dict[int, tuple[object, Site]] = {}
+        #: By id, each copy that `contiguous` has made, with its source and the layout asked for.
+        self.made_contiguous: dict[int, tuple[torch.Tensor, torch.Tensor, torch.memory_format]] = {}
         #: They last until the end of the trace.
         self.patches = contextlib.ExitStack()
 
@@ -84,6 +86,17 @@ class Aliases:
                 return self._taken[id(x)][1]
         return None
 
+    def copy_among(self, a: object, b: object) -> tuple[torch.Tensor, torch.memory_format] | None:
+        """If one is `contiguous()` of the other, that source and the layout."""
+        for x, other in ((a, b), (b, a)):
+            if (made := self.made_contiguous.get(id(x))) and made[1] is other:
+                return made[1:]
+        return None
+
+    def was_made_contiguous(self, x: object) -> bool:
+        """Whether `x` is such a copy, or the source of one."""
+        return any(x is copy or x is source for copy, source, _ in self.made_contiguous.values())
+
     def is_merged(self, x: object) -> bool:
         return id(x) in self._merged
 
@@ -110,6 +123,8 @@ class Aliases:
             return bool(probes[0])
         if site := self.list_behind(a, b):
             raise Unconvertible(site, "Python asks which object an item of its list is")
+        if copied := self.copy_among(a, b):
+            return copied[0].is_contiguous(memory_format=copied[1])
         candidates = [self._merged[id(x)] for x in (a, b) if id(x) in self._merged]
         if not candidates:
             return False

@@ -80,8 +80,12 @@ def _contiguous(x: torch.Tensor, layout: torch.memory_format) -> torch.Tensor:
         key = *_formulas(x), layout, recording.ledger.stance
         if key not in recording.contiguous:
             recording.contiguous[key] = x.contiguous(memory_format=layout) is x
+    if recording.contiguous[key]:
+        return x
     options = {} if layout == torch.contiguous_format else {"memory_format": layout}
-    return x if recording.contiguous[key] else torch.ops.aten.contiguous.default(x, **options)
+    result = torch.ops.aten.contiguous.default(x, **options)
+    current().aliases.made_contiguous[id(result)] = result, x, layout
+    return result
 
 
 def _formulas(x: torch.Tensor) -> tuple[_Formulas, _Formulas]:
@@ -120,14 +124,17 @@ def _view_or_copy(
     """
     conversion = current()
     site = site or Site.at(frames.deciding_frame())
+    layout = options.get("memory_format", torch.contiguous_format)
     if is_copied := site not in conversion.abandoned:
-        source = x.clone(memory_format=options.get("memory_format", torch.contiguous_format))
+        source = x.clone(memory_format=layout)
     else:
         source, answer = x, _answer(formula, x)
         if isinstance(answer, torch.SymBool):
             conversion.assume(answer)
     with conversion.recording.merging():
         result = function(source, *args, **options)
+    if function is torch.Tensor.contiguous:
+        conversion.aliases.made_contiguous[id(result)] = result, x, layout
     if is_copied:
         conversion.recording.may_share(site, [x, result])
         conversion.recording.unknown_layouts.pop(storage_of(result), None)

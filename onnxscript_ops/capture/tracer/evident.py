@@ -68,7 +68,8 @@ def _shape_of_contiguous(name: str, x: torch.Tensor, *args: Any) -> list[Int] | 
     if name == "sum" and args in (([axis],) for axis in range(-x.ndim, x.ndim)):
         return [n for axis, n in enumerate(x.shape) if axis != args[0][0] % x.ndim]
     if name == "max_pool1d" and len(args) < 5 and x.ndim in (2, 3):
-        (size,), stride, (padding,), (dilation,) = (*args, *(None, [], [0], [1])[len(args) :])
+        settings: list[Any] = [*args, *[None, [], [0], [1]][len(args) :]]
+        (size,), stride, (padding,), (dilation,) = settings
         reach = x.shape[-1] + 2 * padding - dilation * (size - 1) - 1
         return [*x.shape[:-1], reach // (stride or [size])[0] + 1]
     return None

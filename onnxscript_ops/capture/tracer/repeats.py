@@ -12,7 +12,7 @@ import torch
 from onnxscript_ops.capture.tracer.evident import Form, evident_form
 from onnxscript_ops.capture.tracer.guards import Ledger
 from onnxscript_ops.capture.tracer.sizes import twin
-from onnxscript_ops.torch_compat import Args, Keywords
+from onnxscript_ops.torch_compat import Keywords
 from onnxscript_ops.torch_compat.fakes import OpOverload, shares_storage
 from onnxscript_ops.torch_compat.patches import patch
 from onnxscript_ops.torch_compat.private import (
@@ -68,7 +68,7 @@ def remembered_results(ledger: Ledger) -> Iterator[None]:
     results: dict[Hashable, _Result] = {}
     upcoming: tuple[OpOverload, Any] | None = None
 
-    def announcing(mode: Any, op: Any, pre_dispatch: bool, args: Args, kwargs: Keywords) -> Any:
+    def announcing(mode: Any, op: Any, pre_dispatch: bool, args: Any, kwargs: Keywords) -> Any:
         nonlocal upcoming
         upcoming = (op, args[0]) if pre_dispatch and args and _is_a_layer(op) else None
         try:
@@ -122,7 +122,7 @@ def _is_ordinary(x: object) -> bool:
 def _form(x: Any, tensors: list[FakeTensor]) -> Hashable:
     """All that a kernel can know of an argument. Its tensors are added to `tensors`."""
     if type(x) in _PLAIN:
-        return type(x), x
+        return type(x).__name__, x
     if isinstance(x, list | tuple):
         return tuple([_form(item, tensors) for item in x])
     if type(x) is torch.SymInt and x.node.hint is not None:  # what is known of data keeps growing
@@ -130,12 +130,8 @@ def _form(x: Any, tensors: list[FakeTensor]) -> Hashable:
     if not _is_ordinary(x):
         raise _Unusual
     tensors.append(x)
-    return (
-        _form((x.shape, x.stride(), x.storage_offset()), tensors),
-        x.dtype,
-        x.device,
-        x.requires_grad,
-    )
+    layout = _form((x.shape, x.stride(), x.storage_offset()), tensors)
+    return layout, x.dtype, x.device, x.requires_grad
 
 
 def _settings(tensors: list[FakeTensor]) -> Hashable:

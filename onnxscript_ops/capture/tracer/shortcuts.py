@@ -184,7 +184,7 @@ def remembered_views() -> Iterator[None]:
         shape, strides, offset = layouts[key]
         layout = [*map(twin, shape)], [*map(twin, strides)], twin(offset)
         with no_python_dispatcher(), in_kernel(mode):
-            view = torch.ops.aten.as_strided.default(x, *layout)
+            view = aten.as_strided.default(x, *layout)
         return FakeTensor(mode, view, x.device)
 
     with mock.patch.object(FakeTensorMode, "_dispatch_impl", dispatch):
@@ -208,10 +208,8 @@ def _evident_view(op: OpOverload, x: torch.Tensor, dim: Any = 0, *bounds: Any) -
     if op is aten.select.int and -size <= bounds[0] < size:
         del shape[dim]
         return shape, strides, offset + bounds[0] % size * strides.pop(dim)
-    if (
-        op is aten.slice.Tensor
-        and (kept := range(size)[slice(*(*bounds, None, None)[:3])]).step > 0
-    ):
+    kept = range(size)[slice(*(*bounds, None, None)[:3])]
+    if op is aten.slice.Tensor and kept.step > 0:
         offset += kept.start * strides[dim]
         shape[dim], strides[dim] = len(kept), strides[dim] * kept.step
         return shape, strides, offset

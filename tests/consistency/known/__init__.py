@@ -84,6 +84,10 @@ class Row:
         if self.everywhere and not self.message:
             raise ValueError("a row for every overload needs the message that tells its failure")
 
+    def holds_on(self, platform):
+        is_of_this_pytorch = SpecifierSet(self.pytorch).contains(torch.__version__, True)
+        return is_of_this_pytorch and self.on.includes(platform)
+
     def matches(self, trial):
         call = trial.call
         facets = ((self.dtypes, call.dtype), (self.modes, trial.mode), (self.opsets, trial.opset))
@@ -112,5 +116,4 @@ def skip(*ops, reason, **conditions):
 @functools.cache
 def rows():
     modules = (f"{__name__}.{module.name}" for module in pkgutil.iter_modules(__path__))
-    listed = (row for name in modules for row in importlib.import_module(name).ROWS)
-    return [row for row in listed if SpecifierSet(row.pytorch).contains(torch.__version__, True)]
+    return [row for name in modules for row in importlib.import_module(name).ROWS]

@@ -205,7 +205,7 @@ def cell(position: int, suite: str, exporter: str, seed: int) -> Verdict:
             shapes = (tuple(map(axes_that_vary, zip(*(each.inputs() for each in batches)))),)
             if not any(shapes[0]):
                 return Verdict("")
-        has_values = not (UNINITIALISED.search(info.name) or is_random(batch))
+        has_values = not (UNINITIALISED.search(info.name) or any(map(is_random, batches)))
         verdict = judge(batches, shapes, exporter, has_values, 1e-6 if suite == "edge" else None)
         counts = verdict.status == "right" or can_be_captured(batch)
         return verdict if counts else Verdict("")

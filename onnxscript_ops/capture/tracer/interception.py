@@ -18,7 +18,6 @@ from onnxscript_ops.capture.effects import events
 from onnxscript_ops.capture.tracer.guards import guards_recorded
 from onnxscript_ops.capture.tracer.pieces import pieces_counted
 from onnxscript_ops.capture.tracer.recording import Recording
-from onnxscript_ops.capture.tracer.repeats import remembered_results
 from onnxscript_ops.capture.tracer.sizes import sizes_read_from_their_tensors
 from onnxscript_ops.torch_compat import Keywords, frames
 from onnxscript_ops.torch_compat.patches import patch
@@ -101,7 +100,6 @@ def recording(this: Recording) -> Iterator[Recording]:
     try:
         with (
             guards_recorded(this.ledger),
-            remembered_results(this.ledger),
             calls_watched(this),
             sizes_read_from_their_tensors(),
             spare_symbols(),

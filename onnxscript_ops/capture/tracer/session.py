@@ -20,6 +20,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from onnxscript_ops.capture.effects import events
 from onnxscript_ops.capture.failures import FixedAxis
 from onnxscript_ops.capture.tracer import interception, recording, vetting
+from onnxscript_ops.capture.tracer.repeats import remembered_results
 from onnxscript_ops.capture.tracer.shortcuts import shortcuts
 from onnxscript_ops.capture.tracer.sizes import CONSTANT_SIZES, empty_axes, exclusive_or
 from onnxscript_ops.torch_compat import Args, Keywords, symbols
@@ -71,6 +72,7 @@ def capturing() -> Iterator[None]:
 def self_contained(this: recording.Recording) -> Iterator[None]:
     """The patches for one non-strict capture. They are entered inside `capturing`."""
     with (
+        remembered_results(this.ledger),
         interception.recording(this),
         interception.other_threads_noticed(this),
         no_solving_of_guards(this),
